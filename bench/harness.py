@@ -1,0 +1,58 @@
+"""Timing and reporting. Import it before torch: it gives the peers their best settings."""
+
+import os
+
+# Huge pages for torch's allocations, and DeepSpeed's CPU build even where there is a CUDA toolkit.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+# DeepSpeed looks for ninja on PATH.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
+
+Timings = dict[str, list[float]]
+
+
+def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> Timings:
+    """Seconds per call. Each round runs all contenders, starting from a different one."""
+    names = list(contenders)
+    timings: Timings = {name: [] for name in names}
+    for number in range(-1, rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            # The previous contender's threads spin for a while before they sleep.
+            time.sleep(0.02)
+            start = time.perf_counter()
+            contenders[name]()
+            if number >= 0:
+                timings[name].append(time.perf_counter() - start)
+    return timings
+
+
+def median_ratio(numerators: Iterable[float], denominators: Iterable[float]) -> float:
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def milliseconds(seconds: Iterable[float]) -> str:
+    return f"{statistics.median(seconds) * 1e3:.2f}"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = [header, *rows]
+    widths = [max(len(line[i]) for line in lines) for i in range(len(header))]
+    lines.insert(1, ["-" * width for width in widths])
+    for line in lines:
+        cells = (cell.ljust(width) for cell, width in zip(line, widths, strict=True))
+        print(f"| {' | '.join(cells)} |", flush=True)
+    print()
+
+
+def proc_bytes(field: str, file: str = "/proc/self/status") -> int:
+    """A figure that Linux reports in kB, such as VmRSS."""
+    lines = Path(file).read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))

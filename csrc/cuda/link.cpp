@@ -1,0 +1,98 @@
+#include "cuda/link.h"
+
+#include "hostadam/errors.h"
+
+namespace hostadam::cuda {
+namespace {
+
+/// Fewer copies than this are pieces of large tensors, whose cost per call does not matter.
+constexpr std::size_t kFewestToBatch = 5;
+/// CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER, which the CUDA 12 header does not name.
+constexpr int kCallRequiresNewerDriver = 36;
+
+CUdeviceptr address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+}  // namespace
+
+Link::Link(int ordinal, std::size_t slots)
+    : context_(ordinal),
+      down_(context_),
+      up_(context_),
+      produced_(context_),
+      can_batch_(context_.api().copy_batch.unchecked != nullptr) {
+  for (std::size_t slot = 0; slot < slots; ++slot) {
+    downloaded_.emplace_back(context_);
+    uploaded_.emplace_back(context_);
+  }
+}
+
+void Link::follow(CUstream producer) {
+  const Context::Scope scope(context_);
+  const Driver& api = context_.api();
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  api.stream_is_capturing(producer, &capture);
+  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+    throw CudaError("a step runs on the host and cannot be captured in a CUDA graph");
+  }
+  api.record_event(produced_.get(), producer);
+  api.stream_wait_event(down_.get(), produced_.get(), 0U);
+}
+
+const Event& Link::download(std::size_t slot, std::span<const Copy> copies, const Event* previous) {
+  const Context::Scope scope(context_);
+  if (previous != nullptr) context_.api().stream_wait_event(down_.get(), previous->get(), 0U);
+  enqueue(Direction::ToHost, copies, down_.get());
+  context_.api().record_event(downloaded_[slot].get(), down_.get());
+  return downloaded_[slot];
+}
+
+const Event& Link::upload(std::size_t slot, std::span<const Copy> copies) {
+  const Context::Scope scope(context_);
+  enqueue(Direction::ToDevice, copies, up_.get());
+  context_.api().record_event(uploaded_[slot].get(), up_.get());
+  return uploaded_[slot];
+}
+
+void Link::drain() const noexcept {
+  down_.drain();
+  up_.drain();
+}
+
+void Link::enqueue(Direction direction, std::span<const Copy> copies, CUstream stream) {
+  if (can_batch_ && copies.size() >= kFewestToBatch && try_batch(direction, copies, stream)) return;
+  for (const Copy& copy : copies) {
+    if (direction == Direction::ToHost) {
+      context_.api().copy_to_host(copy.host, address(copy.device), copy.size_bytes, stream);
+    } else {
+      context_.api().copy_to_device(address(copy.device), copy.host, copy.size_bytes, stream);
+    }
+  }
+}
+
+bool Link::try_batch(Direction direction, std::span<const Copy> copies, CUstream stream) {
+  std::vector<CUdeviceptr> sources;
+  std::vector<CUdeviceptr> targets;
+  std::vector<std::size_t> sizes;
+  for (const Copy& copy : copies) {
+    sources.push_back(address(copy.device));
+    targets.push_back(address(copy.host));
+    sizes.push_back(copy.size_bytes);
+  }
+  if (direction == Direction::ToDevice) sources.swap(targets);
+
+  CUmemcpyAttributes attributes{.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+                                .srcLocHint = {},
+                                .dstLocHint = {},
+                                .flags = 0};
+  std::size_t first_copy = 0;
+  std::size_t failed_copy = 0;
+  const auto& batch = context_.api().copy_batch;
+  const CUresult result =
+      batch.unchecked(targets.data(), sources.data(), sizes.data(), sizes.size(), &attributes,
+                      &first_copy, 1, &failed_copy, stream);
+  can_batch_ = result != CUDA_ERROR_NOT_SUPPORTED && result != kCallRequiresNewerDriver;
+  if (can_batch_) check(result, batch.symbol);
+  return can_batch_;
+}
+
+}  // namespace hostadam::cuda

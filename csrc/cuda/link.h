@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "cuda/resources.h"
+
+namespace hostadam::cuda {
+
+struct Copy {
+  std::byte* host;
+  const void* device;
+  std::size_t size_bytes;
+};
+
+/// Both directions between the ring's slots and one device, each on a stream of its own.
+class Link {
+ public:
+  Link(int ordinal, std::size_t slots);
+
+  [[nodiscard]] const Context& context() const { return context_; }
+
+  /// Makes later downloads wait for what is queued on the caller's stream.
+  void follow(CUstream producer);
+  /// `previous`, if any, is the upload that last read this slot, perhaps to another device.
+  const Event& download(std::size_t slot, std::span<const Copy> copies, const Event* previous);
+  const Event& upload(std::size_t slot, std::span<const Copy> copies);
+
+  /// Waits until no copy is in flight, ignoring errors.
+  void drain() const noexcept;
+
+ private:
+  enum class Direction : std::uint8_t { ToHost, ToDevice };
+
+  void enqueue(Direction direction, std::span<const Copy> copies, CUstream stream);
+  bool try_batch(Direction direction, std::span<const Copy> copies, CUstream stream);
+
+  Context context_;
+  Stream down_;
+  Stream up_;
+  Event produced_;
+  std::deque<Event> downloaded_;
+  std::deque<Event> uploaded_;
+  bool can_batch_;
+};
+
+}  // namespace hostadam::cuda

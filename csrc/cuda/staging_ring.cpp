@@ -1,0 +1,22 @@
+#include "cuda/staging_ring.h"
+
+#include "hostadam/errors.h"
+
+namespace hostadam::cuda {
+
+StagingRing::StagingRing(const Context& context, std::size_t slot_bytes,
+                         std::vector<std::string>& warnings)
+    : stride_bytes_(round_up(slot_bytes, page_bytes())), slab_(kSlots * stride_bytes_) {
+  try {
+    for (std::size_t index = 0; index < kSlots; ++index) {
+      pins_.emplace_back(context, std::span(slot(index), stride_bytes_));
+    }
+  } catch (const CudaError& error) {
+    pins_.clear();
+    warnings.push_back(
+        "cannot pin " + std::to_string(slab_.bytes().size()) +
+        " bytes of staging memory, so copies will not overlap the update: " + error.what());
+  }
+}
+
+}  // namespace hostadam::cuda

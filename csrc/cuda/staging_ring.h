@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "cuda/resources.h"
+#include "memory/slab.h"
+
+namespace hostadam::cuda {
+
+/// The only pinned memory of an engine: a fixed number of slots, whatever the model's size.
+class StagingRing {
+ public:
+  /// One slot is being updated and one uploaded; downloads run ahead in the others.
+  static constexpr std::size_t kSlots = 6;
+
+  /// Where pinning is refused, as under WSL, the slots stay pageable and `warnings` gains a line.
+  StagingRing(const Context& context, std::size_t slot_bytes, std::vector<std::string>& warnings);
+
+  [[nodiscard]] std::byte* slot(std::size_t index) const {
+    return slab_.bytes().data() + (index * stride_bytes_);
+  }
+
+ private:
+  std::size_t stride_bytes_;
+  Slab slab_;
+  std::deque<PinnedRange> pins_;
+};
+
+}  // namespace hostadam::cuda

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <oneapi/tbb/blocked_range.h>
+#include <oneapi/tbb/parallel_for.h>
+#include <oneapi/tbb/task_arena.h>
+#include <oneapi/tbb/task_group.h>
+
+#include <cstddef>
+#include <memory>
+
+namespace hostadam {
+
+/// The engine's threads: the caller plus the workers of a oneTBB arena of our own.
+///
+/// oneTBB does not survive fork, so in the child of a process that has started it the caller works
+/// alone.
+class ThreadTeam {
+ public:
+  /// 0 asks for every CPU that the process may run on. No thread starts before the first work.
+  explicit ThreadTeam(int most_threads);
+  ThreadTeam(const ThreadTeam&) = delete;
+  ThreadTeam& operator=(const ThreadTeam&) = delete;
+  ~ThreadTeam();
+
+  [[nodiscard]] int size() const;
+
+  /// Calls `body(first, last)` on disjoint ranges that cover [0, count).
+  template <class Body>
+  void for_ranges(std::size_t count, const Body& body) {
+    tbb::task_arena* arena = count > 1 ? started_arena() : nullptr;
+    if (arena == nullptr) {
+      body(std::size_t{0}, count);
+    } else {
+      arena->execute([&] { spread(count, body); });
+    }
+  }
+
+  /// The same, but the caller runs `errand` while the workers begin, and then joins them.
+  template <class Body, class Errand>
+  void for_ranges_after(const Errand& errand, std::size_t count, const Body& body) {
+    tbb::task_arena* arena = count > 1 ? started_arena() : nullptr;
+    if (arena == nullptr) {
+      errand();
+      body(std::size_t{0}, count);
+      return;
+    }
+    arena->execute([&] {
+      tbb::task_group group;
+      group.run([&] { spread(count, body); });
+      group.run_and_wait(errand);
+    });
+  }
+
+ private:
+  template <class Body>
+  static void spread(std::size_t count, const Body& body) {
+    using Range = tbb::blocked_range<std::size_t>;
+    tbb::parallel_for(Range(0, count), [&](const Range& r) { body(r.begin(), r.end()); });
+  }
+
+  /// Null when the caller works alone.
+  tbb::task_arena* started_arena();
+
+  int most_threads_;
+  std::unique_ptr<tbb::task_arena> arena_;
+};
+
+}  // namespace hostadam

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+
+#include "hostadam/kernel.h"
+
+namespace hostadam {
+
+/// The vector loops take multiples of this many elements: one cache line of 16-bit values.
+inline constexpr std::size_t kBlockElements = 32;
+
+/// What each isa_*.cpp exports. It is constant data, so no code of theirs runs before the CPU
+/// check.
+struct InstructionSet {
+  const char* name;
+  void (*update_blocks)(const Spans& spans, const Coefficients& coefficients);
+  double (*sum_block_squares)(const void* data, DType dtype, std::size_t count);
+};
+
+extern const InstructionSet kAvx512;
+extern const InstructionSet kAvx2;
+extern const InstructionSet kSse2;
+extern const InstructionSet kNeon;
+
+}  // namespace hostadam

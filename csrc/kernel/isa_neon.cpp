@@ -1,0 +1,27 @@
+#include <arm_neon.h>
+
+#include "kernel/vector_loops.h"
+
+namespace hostadam {
+namespace {
+
+struct Neon {
+  using Arch = xsimd::neon64;
+
+  static xsimd::batch<std::uint32_t, Arch> load_u16(const std::uint16_t* data) {
+    return vmovl_u16(vld1_u16(data));
+  }
+  static void store_u16(std::uint16_t* data, uint32x4_t bits) { vst1_u16(data, vmovn_u32(bits)); }
+  static xsimd::batch<float, Arch> load_f16(const std::uint16_t* data) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(data)));
+  }
+  static void store_f16(std::uint16_t* data, float32x4_t value) {
+    vst1_u16(data, vreinterpret_u16_f16(vcvt_f16_f32(value)));
+  }
+};
+
+}  // namespace
+
+constinit const InstructionSet kNeon = instruction_set<Neon>("neon");
+
+}  // namespace hostadam

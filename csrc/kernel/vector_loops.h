@@ -1,0 +1,109 @@
+#pragma once
+
+// The Adam formula and the sum of squares, written once for every instruction set.
+//
+// Neither uses a fused multiply-add, which the x86 baseline lacks. Memory bounds the speed anyway,
+// and replicas on unlike CPUs stay bit-identical.
+
+#include <cstddef>
+#include <xsimd/xsimd.hpp>
+
+#include "kernel/formats.h"
+#include "kernel/instruction_set.h"
+#include "kernel/weight_codecs.h"
+
+namespace hostadam {
+
+// The arguments come by value so that the compiler knows that no store changes them.
+template <class Isa, class GradFormat, class Weight>
+[[gnu::flatten]] void adam_loop(const Spans spans, const Weight weight, const Coefficients c) {
+  using V = Floats<Isa>;
+  using Moment = Float32Format<Isa>;
+  const auto* grad = static_cast<const typename GradFormat::Stored*>(spans.grad);
+  const bool amsgrad = spans.max_exp_avg_sq != nullptr;
+  const bool coupled = c.coupled_decay != 0.0F;
+  // Like torch.lerp, interpolate from the nearer end, so that beta1 = 0 gives the gradient exactly.
+  const bool from_average = c.one_minus_beta1 < 0.5F;
+
+  for (std::size_t block = 0; block < spans.count; block += kBlockElements) {
+    weight.prefetch(block);
+    prefetch_ahead<Isa, kBlockElements>(grad + block);
+    prefetch_ahead<Isa, kBlockElements>(spans.exp_avg + block);
+    prefetch_ahead<Isa, kBlockElements>(spans.exp_avg_sq + block);
+    if (amsgrad) prefetch_ahead<Isa, kBlockElements>(spans.max_exp_avg_sq + block);
+
+    for (std::size_t lane = 0; lane < kBlockElements; lane += V::size) {
+      const std::size_t i = block + lane;
+      const V w = weight.load(i);
+      V g = GradFormat::load(grad + i) * c.grad_multiplier;
+      if (coupled) g += w * c.coupled_decay;
+
+      V m = Moment::load(spans.exp_avg + i);
+      m = from_average ? m + ((g - m) * c.one_minus_beta1) : g - ((g - m) * c.beta1);
+      Moment::store(spans.exp_avg + i, m);
+
+      V v = (Moment::load(spans.exp_avg_sq + i) * c.beta2) + (g * c.one_minus_beta2 * g);
+      Moment::store(spans.exp_avg_sq + i, v);
+      if (amsgrad) {
+        const V most = Moment::load(spans.max_exp_avg_sq + i);
+        v = xsimd::select((most > v) | xsimd::isnan(most), most, v);
+        Moment::store(spans.max_exp_avg_sq + i, v);
+      }
+
+      const V denominator = (xsimd::sqrt(v) * c.inverse_sqrt_correction2) + c.eps;
+      weight.store(i, (w * c.decoupled_factor) - (m * c.step_size / denominator));
+    }
+  }
+}
+
+template <class Isa>
+void update_blocks(const Spans& spans, const Coefficients& coefficients) {
+  with_weight_codec<Isa>(spans, [&](auto weight) {
+    with_format<Isa>(spans.grad_dtype, [&]<class GradFormat>(GradFormat) {
+      adam_loop<Isa, GradFormat>(spans, weight, coefficients);
+    });
+  });
+}
+
+/// Sums kBlockElements lanes whatever the vector width, so the order of additions is fixed.
+template <class Isa, class Format>
+[[gnu::flatten]] double squares_loop(const typename Format::Stored* data, std::size_t count) {
+  using V = Floats<Isa>;
+  constexpr std::size_t kVectors = kBlockElements / V::size;
+  // Each fp32 lane takes 128 terms before it is added to its double.
+  constexpr std::size_t kRunElements = 128 * kBlockElements;
+
+  double totals[kBlockElements] = {};
+  for (std::size_t run = 0; run < count; run += kRunElements) {
+    const std::size_t end = count - run < kRunElements ? count : run + kRunElements;
+    V sums[kVectors];
+    for (V& sum : sums) sum = V(0.0F);
+    for (std::size_t block = run; block < end; block += kBlockElements) {
+      prefetch_ahead<Isa, kBlockElements>(data + block);
+      for (std::size_t k = 0; k < kVectors; ++k) {
+        const V value = Format::load(data + block + (k * V::size));
+        sums[k] += value * value;
+      }
+    }
+    float lanes[kBlockElements];
+    for (std::size_t k = 0; k < kVectors; ++k) sums[k].store_unaligned(lanes + (k * V::size));
+    for (std::size_t k = 0; k < kBlockElements; ++k) totals[k] += lanes[k];
+  }
+  double total = 0.0;
+  for (const double lane : totals) total += lane;
+  return total;
+}
+
+template <class Isa>
+double sum_block_squares(const void* data, DType dtype, std::size_t count) {
+  return with_format<Isa>(dtype, [&]<class Format>(Format) {
+    return squares_loop<Isa, Format>(static_cast<const typename Format::Stored*>(data), count);
+  });
+}
+
+template <class Isa>
+consteval InstructionSet instruction_set(const char* name) {
+  return {name, &update_blocks<Isa>, &sum_block_squares<Isa>};
+}
+
+}  // namespace hostadam

@@ -1,0 +1,108 @@
+#pragma once
+
+// How a model's weight and the host's extra state together hold an fp32 value. The model's weight
+// is the truth: whatever was written to it since the last step survives a load.
+
+#include <cstddef>
+#include <cstdint>
+#include <xsimd/xsimd.hpp>
+
+#include "kernel/formats.h"
+#include "kernel/instruction_set.h"
+
+namespace hostadam {
+
+template <class Isa>
+struct PlainWeight {
+  explicit PlainWeight(const Spans& spans) : weight(static_cast<float*>(spans.weight)) {}
+
+  void prefetch(std::size_t i) const { prefetch_ahead<Isa, kBlockElements>(weight + i); }
+  [[nodiscard]] Floats<Isa> load(std::size_t i) const {
+    return Float32Format<Isa>::load(weight + i);
+  }
+  void store(std::size_t i, Floats<Isa> value) const {
+    Float32Format<Isa>::store(weight + i, value);
+  }
+
+  float* weight;
+};
+
+/// The fp32 bit pattern is (weight << 16) + remainder, the remainder signed. Ties round away from
+/// zero, because ties to even would need a 65,537th remainder.
+template <class Isa>
+struct SplitWeight {
+  explicit SplitWeight(const Spans& spans)
+      : weight(static_cast<std::uint16_t*>(spans.weight)),
+        remainder(reinterpret_cast<std::uint16_t*>(spans.remainder)) {}
+
+  void prefetch(std::size_t i) const {
+    prefetch_ahead<Isa, kBlockElements>(weight + i);
+    prefetch_ahead<Isa, kBlockElements>(remainder + i);
+  }
+
+  [[nodiscard]] Floats<Isa> load(std::size_t i) const {
+    const Floats<Isa> coarse = BFloat16Format<Isa>::load(weight + i);
+    const auto fine = xsimd::bitwise_cast<std::int32_t>(Isa::load_u16(remainder + i) << 16) >> 16;
+    const auto joined =
+        xsimd::bitwise_cast<float>(xsimd::bitwise_cast<std::int32_t>(coarse) + fine);
+    // Beside an old remainder, a zero would wrap to NaN and an infinity turn finite.
+    const Floats<Isa> magnitude = xsimd::abs(coarse);
+    const auto ordinary =
+        (magnitude > Floats<Isa>(0.0F)) & (magnitude < Floats<Isa>(__builtin_inff()));
+    return xsimd::select(ordinary, joined, coarse);
+  }
+
+  void store(std::size_t i, Floats<Isa> value) const {
+    const Bits<Isa> bits = BFloat16Format<Isa>::roundable_bits(value);
+    Isa::store_u16(weight + i, (bits + Bits<Isa>(0x8000)) >> 16);
+    Isa::store_u16(remainder + i, bits);
+  }
+
+  std::uint16_t* weight;
+  std::uint16_t* remainder;
+};
+
+/// A full fp32 master, which counts only where it still rounds to the weight.
+template <class Isa, class Format>
+struct MasteredWeight {
+  explicit MasteredWeight(const Spans& spans)
+      : weight(static_cast<std::uint16_t*>(spans.weight)), master(spans.master) {}
+
+  void prefetch(std::size_t i) const {
+    prefetch_ahead<Isa, kBlockElements>(weight + i);
+    prefetch_ahead<Isa, kBlockElements>(master + i);
+  }
+
+  [[nodiscard]] Floats<Isa> load(std::size_t i) const {
+    const Floats<Isa> coarse = Format::load(weight + i);
+    const Floats<Isa> fine = Float32Format<Isa>::load(master + i);
+    std::uint16_t rounded[Floats<Isa>::size];
+    Format::store(rounded, fine);
+    const auto current = Isa::load_u16(rounded) == Isa::load_u16(weight + i);
+    return xsimd::select(xsimd::batch_bool_cast<float>(current), fine, coarse);
+  }
+
+  void store(std::size_t i, Floats<Isa> value) const {
+    Format::store(weight + i, value);
+    Float32Format<Isa>::store(master + i, value);
+  }
+
+  std::uint16_t* weight;
+  float* master;
+};
+
+/// Calls `body` with the codec that `spans` calls for.
+template <class Isa, class Body>
+void with_weight_codec(const Spans& spans, const Body& body) {
+  if (spans.weight_dtype == DType::Float32) {
+    body(PlainWeight<Isa>(spans));
+  } else if (spans.weight_dtype == DType::Float16) {
+    body(MasteredWeight<Isa, Float16Format<Isa>>(spans));
+  } else if (spans.master != nullptr) {
+    body(MasteredWeight<Isa, BFloat16Format<Isa>>(spans));
+  } else {
+    body(SplitWeight<Isa>(spans));
+  }
+}
+
+}  // namespace hostadam

@@ -1,0 +1,68 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "hostadam/engine.h"
+#include "hostadam/errors.h"
+#include "python/batch.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace hostadam::python {
+namespace {
+
+void bind_memory(py::module_& module) {
+  py::class_<Block>(module, "Block", py::buffer_protocol()).def_buffer([](const Block& block) {
+    return py::buffer_info(reinterpret_cast<unsigned char*>(block.bytes().data()),
+                           static_cast<py::ssize_t>(block.bytes().size()));
+  });
+  module.def("allocate_blocks",
+             [](const std::vector<std::size_t>& sizes) { return allocate_blocks(sizes); });
+  module.def("is_pooled", [](std::uintptr_t address) {
+    return is_pooled(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+  });
+}
+
+void bind_engine(py::module_& module) {
+  py::class_<Options>(module, "Options")
+      .def(py::init<double, double, double, double, double, bool, bool, bool>(), "lr"_a, "beta1"_a,
+           "beta2"_a, "eps"_a, "weight_decay"_a, "decoupled_weight_decay"_a, "maximize"_a,
+           "bias_correction"_a)
+      .def("validate", &Options::validate);
+
+  py::class_<Engine>(module, "Engine")
+      .def(py::init([](int num_threads) {
+             return std::make_unique<Engine>(EngineConfig{.num_threads = num_threads});
+           }),
+           "num_threads"_a)
+      .def("sums_of_squares", &sums_of_squares)
+      .def("first_touch",
+           [](Engine& engine, const std::vector<const Block*>& blocks) {
+             std::vector<std::span<std::byte>> spans;
+             spans.reserve(blocks.size());
+             for (const Block* block : blocks) spans.push_back(block->bytes());
+             const py::gil_scoped_release release;
+             engine.first_touch(spans);
+           })
+      .def("take_warnings", &Engine::take_warnings)
+      .def_property_readonly("num_threads", &Engine::num_threads)
+      .def_property_readonly("isa", &Engine::isa);
+
+  py::class_<Batch>(module, "Batch")
+      .def(py::init())
+      .def("add", &Batch::add)
+      .def("run", &Batch::run);
+
+  module.def("available_isas", &Kernel::available);
+  module.def("notify_exit", &notify_exit);
+}
+
+}  // namespace
+}  // namespace hostadam::python
+
+PYBIND11_MODULE(_core, module) {
+  py::register_local_exception<hostadam::OutOfMemory>(module, "OutOfMemory", PyExc_MemoryError);
+  py::register_local_exception<hostadam::PartialStep>(module, "PartialStep", PyExc_RuntimeError);
+  hostadam::python::bind_memory(module);
+  hostadam::python::bind_engine(module);
+}

@@ -1,0 +1,95 @@
+#include "python/tensor_view.h"
+
+#include <cstdint>
+
+namespace py = pybind11;
+
+namespace hostadam::python {
+
+std::size_t TensorView::count() const {
+  std::size_t count = 1;
+  for (int d = 0; d < tensor_.ndim; ++d) count *= static_cast<std::size_t>(tensor_.shape[d]);
+  return count;
+}
+
+bool TensorView::has_type(DLDataTypeCode code, int bits) const {
+  return tensor_.dtype.code == code && tensor_.dtype.bits == bits && tensor_.dtype.lanes == 1;
+}
+
+std::optional<DType> TensorView::float_dtype() const {
+  if (has_type(kDLFloat, 32)) return DType::Float32;
+  if (has_type(kDLBfloat, 16)) return DType::BFloat16;
+  if (has_type(kDLFloat, 16)) return DType::Float16;
+  return std::nullopt;
+}
+
+std::optional<int> TensorView::device() const {
+  const DLDeviceType type = tensor_.device.device_type;
+  if (type == kDLCPU || type == kDLCUDAHost) return Location::kHost;
+  if (type == kDLCUDA) return tensor_.device.device_id;
+  return std::nullopt;
+}
+
+bool TensorView::is_dense() const {
+  // Each dimension must step over exactly those with smaller strides.
+  const auto total = static_cast<std::int64_t>(count());
+  for (std::int64_t covered = 1; covered < total;) {
+    int d = tensor_.ndim - 1;
+    while (d >= 0 && (tensor_.shape[d] == 1 || tensor_.strides[d] != covered)) --d;
+    if (d < 0) return false;
+    covered *= tensor_.shape[d];
+  }
+  return true;
+}
+
+bool TensorView::has_layout_of(const TensorView& other) const {
+  if (tensor_.ndim != other.tensor_.ndim) return false;
+  bool same_strides = true;
+  for (int d = 0; d < tensor_.ndim; ++d) {
+    if (tensor_.shape[d] != other.tensor_.shape[d]) return false;
+    same_strides &= tensor_.shape[d] == 1 || tensor_.strides[d] == other.tensor_.strides[d];
+  }
+  return same_strides || count() == 0;
+}
+
+const DLPackExchangeAPI* TensorReader::api_of(PyTypeObject* type) {
+  const auto [entry, is_new] = apis_.try_emplace(type, nullptr);
+  if (!is_new) return entry->second;
+
+  const py::object capsule =
+      py::getattr(reinterpret_cast<PyObject*>(type), "__dlpack_c_exchange_api__", py::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* header = py::capsule(capsule).get_pointer<const DLPackExchangeAPIHeader>();
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
+    header = header->prev_api;
+  }
+  entry->second = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  return entry->second;
+}
+
+std::optional<TensorView> TensorReader::read(py::handle object) {
+  if (!object) return std::nullopt;
+  last_api_ = api_of(Py_TYPE(object.ptr()));
+  if (last_api_ == nullptr || last_api_->dltensor_from_py_object_no_sync == nullptr) {
+    return std::nullopt;
+  }
+  DLTensor tensor{};
+  if (last_api_->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
+    PyErr_Clear();  // The Python layer finds the cause and names the parameter.
+    return std::nullopt;
+  }
+  const TensorView view(tensor);
+  // Wrapper subclasses and freed storages have a shape and no data.
+  if (tensor.data == nullptr && view.count() != 0) return std::nullopt;
+  return view;
+}
+
+void* TensorReader::current_stream(int device) {
+  const auto [entry, is_new] = streams_.try_emplace(device, nullptr);
+  if (is_new && last_api_->current_work_stream(kDLCUDA, device, &entry->second) != 0) {
+    throw py::error_already_set();
+  }
+  return entry->second;
+}
+
+}  // namespace hostadam::python

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <dlpack/dlpack.h>
+#include <pybind11/pybind11.h>
+
+#include <cstddef>
+#include <map>
+#include <optional>
+
+#include "hostadam/engine.h"
+
+namespace hostadam::python {
+
+/// A tensor as DLPack describes it. Its shape and strides are valid until Python code next runs.
+class TensorView {
+ public:
+  explicit TensorView(const DLTensor& tensor) : tensor_(tensor) {}
+
+  [[nodiscard]] void* data() const {
+    return static_cast<std::byte*>(tensor_.data) + tensor_.byte_offset;
+  }
+  [[nodiscard]] std::size_t count() const;
+  [[nodiscard]] bool has_type(DLDataTypeCode code, int bits) const;
+  /// Empty unless the kernel reads this dtype.
+  [[nodiscard]] std::optional<DType> float_dtype() const;
+  /// A CUDA ordinal or Location::kHost; empty for any other kind of device.
+  [[nodiscard]] std::optional<int> device() const;
+  /// Whether the elements fill one range of memory, in whatever order of dimensions.
+  [[nodiscard]] bool is_dense() const;
+  /// Whether equal indices lie at equal element offsets.
+  [[nodiscard]] bool has_layout_of(const TensorView& other) const;
+
+ private:
+  DLTensor tensor_;
+};
+
+/// Reads tensors through the DLPack C exchange API of their type. It lives for one call.
+class TensorReader {
+ public:
+  /// Empty for anything but a tensor with memory of its own.
+  std::optional<TensorView> read(pybind11::handle object);
+  /// The current stream of `device`, according to the type of the tensor that was read last.
+  void* current_stream(int device);
+
+ private:
+  const DLPackExchangeAPI* api_of(PyTypeObject* type);
+
+  std::map<PyTypeObject*, const DLPackExchangeAPI*> apis_;
+  std::map<int, void*> streams_;
+  const DLPackExchangeAPI* last_api_ = nullptr;
+};
+
+}  // namespace hostadam::python

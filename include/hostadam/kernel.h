@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace hostadam {
+
+enum class DType : std::uint8_t { Float32, BFloat16, Float16 };
+
+std::size_t element_bytes(DType dtype);
+
+/// The hyperparameters of torch.optim.Adam, with AdamW's decay as the default.
+struct Options {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+  bool decoupled_weight_decay = true;
+  bool maximize = false;
+  bool bias_correction = true;
+
+  /// Throws std::invalid_argument where the formula has no meaning.
+  void validate() const;
+  bool operator==(const Options&) const = default;
+};
+
+/// The scalars of one update, worked out in double precision and rounded once.
+struct Coefficients {
+  /// `step` counts from 1. Validates its arguments.
+  static Coefficients at_step(const Options& options, std::int64_t step,
+                              double grad_multiplier = 1.0);
+
+  float grad_multiplier;
+  float coupled_decay;
+  float decoupled_factor;
+  float beta1;
+  float one_minus_beta1;
+  float beta2;
+  float one_minus_beta2;
+  float inverse_sqrt_correction2;
+  float eps;
+  float step_size;
+};
+
+/// `count` elements of each array of one tensor. Nothing is owned, and no alignment is needed.
+struct Spans {
+  std::size_t count = 0;
+  void* weight = nullptr;
+  DType weight_dtype = DType::Float32;
+  const void* grad = nullptr;
+  DType grad_dtype = DType::Float32;
+  float* exp_avg = nullptr;
+  float* exp_avg_sq = nullptr;
+  /// Selects AMSGrad when set.
+  float* max_exp_avg_sq = nullptr;
+  /// A bf16 weight needs one of these two, an fp16 weight needs `master`, an fp32 weight neither.
+  /// Both may start as zeros.
+  std::int16_t* remainder = nullptr;
+  float* master = nullptr;
+
+  [[nodiscard]] Spans slice(std::size_t offset, std::size_t length) const;
+  /// Throws std::invalid_argument if an array is missing or does not suit the weight's dtype.
+  void validate() const;
+};
+
+struct InstructionSet;
+
+/// The fused update for one instruction set. Every instruction set gives the same bits.
+class Kernel {
+ public:
+  /// The one that HOSTADAM_ISA names, or else the widest that this CPU runs.
+  Kernel();
+  /// Throws std::invalid_argument unless `isa` is one of available(), in any letter case.
+  explicit Kernel(std::string_view isa);
+
+  /// Widest first.
+  static std::vector<std::string_view> available();
+  [[nodiscard]] std::string_view isa() const;
+
+  /// Runs on the calling thread. `spans` must pass validate().
+  void update(const Spans& spans, const Coefficients& coefficients) const;
+  [[nodiscard]] double sum_of_squares(const void* data, DType dtype, std::size_t count) const;
+
+ private:
+  const InstructionSet* set_;
+};
+
+}  // namespace hostadam

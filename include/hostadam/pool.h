@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace hostadam {
+
+class Slab;
+
+/// Zero-filled host memory cut from a huge-page slab. A forked child does not inherit it.
+class Block {
+ public:
+  Block(std::shared_ptr<Slab> slab, std::span<std::byte> bytes);
+  Block(Block&&) noexcept = default;
+  Block& operator=(Block&&) = delete;
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  /// Returns the block's pages to the system, even while others keep the slab mapped.
+  ~Block();
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::shared_ptr<Slab> slab_;
+  std::span<std::byte> bytes_;
+};
+
+/// Packs one block per size, each on a cache line of its own, into slabs of just the size needed.
+/// No page is touched. Throws OutOfMemory.
+std::vector<Block> allocate_blocks(std::span<const std::size_t> sizes_bytes);
+
+/// Whether `address` lies in a slab that this process allocated.
+bool is_pooled(const void* address);
+
+}  // namespace hostadam

@@ -1,0 +1,67 @@
+"""Loaded state that still lives in the caller's tensors.
+
+Copying a checkpoint into the pool at once would hold it twice for as long as the caller keeps the
+dictionary. So a large one is borrowed, and moves a chunk at a time at the next step, when the
+caller has usually let go. The caller's tensors are never written by a step.
+"""
+
+from collections import deque
+from itertools import islice
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hostadam import _core, _state
+
+CHUNK_BYTES = 64 << 20
+
+
+class _Loan(NamedTuple):
+    placement: _state.Placement
+    lender: Tensor
+    version: int
+
+    @property
+    def is_current(self) -> bool:
+        """False once someone has put another tensor in the state."""
+        state, key, weight, alias = self.placement
+        return alias is not None and state.get(key) is alias and alias.shape == weight.shape
+
+
+class Loans:
+    def __init__(self) -> None:
+        self._open: deque[_Loan] = deque()
+
+    def borrow(self, state: _state.State, key: str, weight: Tensor, lender: Tensor) -> None:
+        # `.data` counts its versions apart, so that edits to our state are not the lender's.
+        state[key] = lender.data
+        placement = _state.Placement(state, key, weight, state[key])
+        self._open.append(_Loan(placement, lender, lender._version))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(loan.placement.nbytes for loan in self._open)
+
+    def check(self) -> None:
+        if any(loan.lender._version != loan.version and loan.is_current for loan in self._open):
+            raise RuntimeError(
+                "hostadam: the tensors given to load_state_dict() were modified before this "
+                "optimizer's first step, perhaps by another optimizer that shares them; "
+                "load a copy.deepcopy() of the dictionary instead"
+            )
+
+    def settle(self, engine: _core.Engine) -> None:
+        """Moves everything into the pool."""
+        self.check()
+        while self._open:
+            count, nbytes = 0, 0
+            for loan in self._open:
+                nbytes += loan.placement.nbytes
+                if count and nbytes > CHUNK_BYTES:
+                    break
+                count += 1
+            chunk = [loan.placement for loan in islice(self._open, count) if loan.is_current]
+            _state.place(chunk, engine)
+            del chunk
+            for _ in range(count):
+                self._open.popleft()

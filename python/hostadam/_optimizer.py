@@ -1,0 +1,255 @@
+"""The optimizer classes."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from hostadam import _checkpoint, _clipping, _core, _loans, _options, _state
+from hostadam._runtime import Runtime
+from hostadam._step import Step
+
+Scalar = float | Tensor
+
+
+class Adam(torch.optim.Adam):
+    """torch.optim.Adam with its state in host RAM, for parameters on CUDA devices or the CPU.
+
+    With t the parameter's own step count and g its gradient (negated if `maximize`)::
+
+        w = w * (1 - lr * weight_decay)    # if decoupled_weight_decay
+        g = g + weight_decay * w           # otherwise
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g * g
+        w = w - lr / (1 - beta1**t) * m / (sqrt(v / (1 - beta2**t)) + eps)
+
+    `amsgrad` puts the largest v so far in the last line. All of it is done in fp32, for bf16 and
+    fp16 parameters too. `foreach` and `fused` choose among torch's kernels, and change nothing here.
+
+    Args:
+        num_threads: the most threads for the update; by default, every CPU the process may use.
+        max_grad_norm: clips the global norm within the update, leaving `.grad` as it is. A step
+            whose norm is not finite is skipped with a warning.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        num_threads: int | None = None,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        self._runtime = Runtime(num_threads, max_grad_norm)
+        Optimizer.__init__(self, params, _options.normalized(defaults))
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self._runtime.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        self._runtime.max_grad_norm = _options.norm_limit(value)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's global norm, unscaled and before clipping; None without `max_grad_norm`."""
+        return self._runtime.grad_norm
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many calls of `step` changed nothing because the gradients were not finite."""
+        return self._runtime.skipped_steps
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:  # type: ignore[override]
+        # GradScaler refuses to unscale fp16 gradients, so the kernel does. For other dtypes it
+        # must not: Lightning would then refuse to clip, and Accelerate miss skipped steps.
+        return any(
+            p.grad is not None and p.grad.dtype == torch.float16
+            for group in self.param_groups
+            for p in group["params"]
+        )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            for name in ("max_grad_norm", "num_threads"):
+                if name in param_group:
+                    raise ValueError(f"{name} applies to the whole optimizer, not to one group")
+            param_group.update(_options.normalized({**self.defaults, **param_group}))
+        super().add_param_group(param_group)
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient. The weights are in place on return."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+
+        runtime = self._runtime
+        with runtime.exclusive(bool(self.state)), torch.no_grad():
+            runtime.check_intact()
+            runtime.loans.settle(runtime.engine)
+            step = Step(self.param_groups, self.state)
+            multiplier = self._grad_multiplier(step)
+            if multiplier is not None:
+                try:
+                    step.run(runtime.engine, multiplier)
+                except _core.PartialStep as error:
+                    runtime.failure = str(error)
+                    raise
+        for message in runtime.engine.take_warnings():
+            warnings.warn(f"hostadam: {message}", RuntimeWarning, stacklevel=1)
+        return loss
+
+    def _grad_multiplier(self, step: Step) -> float | None:
+        """Loss scale and clip factor in one, or None to skip the step."""
+        runtime = self._runtime
+        # GradScaler sets these two attributes for the duration of the call.
+        overflowed = bool(getattr(self, "found_inf", False))
+        scale = getattr(self, "grad_scale", None)
+        multiplier = 1.0 if scale is None or overflowed else 1.0 / float(scale)
+
+        norm = runtime.grad_norm = None
+        if runtime.max_grad_norm is not None:
+            norm = _clipping.global_norm(step.grads, runtime.engine) * multiplier
+            runtime.grad_norm = norm
+            multiplier *= _clipping.clip_factor(norm, runtime.max_grad_norm)
+        if not overflowed and (norm is None or math.isfinite(norm)):
+            return multiplier
+
+        runtime.skipped_steps += 1
+        if not overflowed:
+            warnings.warn(
+                f"hostadam: skipped a step because the gradient norm is {norm} "
+                f"({runtime.skipped_steps} skipped so far)",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch, the tensors are the live state, not copies."""
+        with self._runtime.exclusive(bool(self.state)):
+            self._runtime.check_intact()
+            state_dict: dict[str, Any] = super().state_dict()
+        # In the groups, since frameworks that reshape a state dict drop unknown top-level keys.
+        for group in state_dict.get("param_groups", ()):
+            group[_checkpoint.FORMAT_KEY] = _checkpoint.FORMAT_VERSION
+        return state_dict
+
+    @torch._disable_dynamo
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads hostadam's, torch's or DeepSpeed's state onto the host. An error changes nothing.
+
+        torch's own loader would cast the state to each parameter's dtype and device.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, but is a {type(state_dict).__name__}")
+        state_dict = dict(state_dict)
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            if (replacement := pre_hook(self, state_dict)) is not None:
+                state_dict = replacement
+
+        runtime = self._runtime
+        with runtime.exclusive(bool(self.state)):
+            is_adamw = isinstance(self, torch.optim.AdamW)
+            loaded = _checkpoint.read(
+                state_dict, self.param_groups, self.state, self.defaults, is_adamw
+            )
+            blocks = _state.reserve(loaded.placements)
+            # The old state goes before the new pages are touched.
+            runtime.failure = "loading a state dict was interrupted"
+            runtime.loans = loaded.loans
+            self.state.clear()
+            self.state.update(loaded.state)
+            self.param_groups[:] = loaded.groups
+            _state.fill(loaded.placements, blocks, runtime.engine)
+            runtime.failure = None
+            if runtime.loans.nbytes <= _loans.CHUNK_BYTES:
+                runtime.loans.settle(runtime.engine)
+
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._runtime.exclusive(bool(self.state)):
+            self._runtime.check_intact()
+            return {**super().__getstate__(), "_runtime": self._runtime}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # torch's Adam would move `step` to the device of a group marked `fused`.
+        Optimizer.__setstate__(self, state)
+        for param, entry in self.state.items():
+            for key in _state.ARRAY_DTYPES.keys() & entry.keys():
+                value = entry[key]
+                if value.dtype == _state.ARRAY_DTYPES[key] and not _core.is_pooled(
+                    value.data_ptr()
+                ):
+                    self._runtime.loans.borrow(entry, key, param, value)
+
+
+class AdamW(Adam, torch.optim.AdamW):
+    """torch.optim.AdamW with its state in host RAM. See `hostadam.Adam`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        num_threads: int | None = None,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            num_threads=num_threads,
+            max_grad_norm=max_grad_norm,
+        )

@@ -1,0 +1,54 @@
+"""What an optimizer has beside its groups and state."""
+
+import atexit
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hostadam import _core, _options
+from hostadam._loans import Loans
+
+atexit.register(_core.notify_exit)
+
+
+class Runtime:
+    """Kept in one object, because wrappers such as Lightning's run the optimizer's methods on
+    themselves: an attribute set there would never reach the optimizer."""
+
+    def __init__(self, num_threads: int | None, max_grad_norm: float | None) -> None:
+        self.num_threads = _options.thread_limit(num_threads)
+        self.max_grad_norm = _options.norm_limit(max_grad_norm)
+        self.engine = _core.Engine(self.num_threads or 0)
+        self.loans = Loans()
+        self.grad_norm: float | None = None
+        self.skipped_steps = 0
+        self.failure: str | None = None
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        counters = {"grad_norm": self.grad_norm, "skipped_steps": self.skipped_steps}
+        return Runtime, (self.num_threads, self.max_grad_norm), counters
+
+    @contextmanager
+    def exclusive(self, has_state: bool) -> Iterator[None]:
+        """Guards a use of the state against other threads, and refuses it in a forked child."""
+        if self._pid != os.getpid():
+            if has_state:
+                raise RuntimeError(
+                    "hostadam: a forked child does not inherit the optimizer's state; fork before "
+                    "the first step, or hand the child a copy.deepcopy() of state_dict()"
+                )
+            self._pid = os.getpid()
+            self._lock = threading.RLock()
+        with self._lock:
+            yield
+
+    def check_intact(self) -> None:
+        if self.failure is not None:
+            raise RuntimeError(
+                f"hostadam: weights and state no longer match, because {self.failure}; "
+                "load a checkpoint of both to continue"
+            )
+        self.loans.check()

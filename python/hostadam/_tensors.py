@@ -1,0 +1,95 @@
+"""What the engine can take as a weight or a gradient, and why not."""
+
+import torch
+from torch import Tensor
+
+from hostadam._options import Group
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def describe(group: Group, group_index: int, param: Tensor) -> str:
+    """How errors name a parameter: by its name if the optimizer was given names."""
+    position = next(i for i, p in enumerate(group["params"]) if p is param)
+    if "param_names" in group:
+        return f"parameter {group['param_names'][position]!r}"
+    shape = "" if param.is_nested else f" (shape {list(param.shape)})"
+    return f"parameter {position} of group {group_index}{shape}"
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The tensor's own strides if it has no gaps, and otherwise gap-free ones in the same order."""
+    strides = [1] * tensor.dim()
+    covered = 1
+    for dim in sorted(reversed(range(tensor.dim())), key=tensor.stride):
+        strides[dim] = covered
+        covered *= max(tensor.size(dim), 1)
+    return tuple(strides)
+
+
+def has_strides(tensor: Tensor, strides: tuple[int, ...]) -> bool:
+    pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return tensor.numel() == 0 or all(size == 1 or a == b for size, a, b in pairs)
+
+
+def restrided(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """`tensor` if its memory can be read with these strides, or else a copy on the same device."""
+    if has_strides(tensor, strides) and not tensor.is_neg():
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    if tensor.numel() == 0:
+        return True
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in pairs)
+    needed = (last + 1) * tensor.element_size()
+    return tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() >= needed
+
+
+def unreadable(tensor: Tensor) -> str | None:
+    """Why the tensor's values cannot be copied, worded to follow its name."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else str(tensor.layout)
+        return f"is {kind}; only dense tensors are supported"
+    if tensor.is_meta:
+        return "is on the meta device and has no values"
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, which has no memory of its own"
+    if not _has_memory(tensor):
+        return "has had its storage freed"
+    return None
+
+
+def _unsupported(tensor: Tensor) -> str | None:
+    if problem := unreadable(tensor):
+        return problem
+    if tensor.dtype not in _DTYPES:
+        return f"has dtype {tensor.dtype}; supported are float32, bfloat16 and float16"
+    if not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
+        return f"is on {tensor.device}; supported are the CPU and NVIDIA GPUs"
+    return None
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return tensor.numel() > 0
+        reach += (size - 1) * stride
+    return False
+
+
+def check_pair(weight: Tensor, grad: Tensor) -> None:
+    """Raises ValueError with the cause unless the pair can be stepped, if need be through a copy."""
+    if problem := _unsupported(weight):
+        raise ValueError(f"it {problem}")
+    if problem := _unsupported(grad):
+        raise ValueError(f"its gradient {problem}")
+    if grad.shape != weight.shape:
+        raise ValueError(f"its gradient has shape {list(grad.shape)}, not {list(weight.shape)}")
+    if grad.device != weight.device:
+        raise ValueError(f"it is on {weight.device}, but its gradient is on {grad.device}")
+    if _overlaps_itself(weight):
+        raise ValueError(f"its elements share memory (strides {list(weight.stride())})")

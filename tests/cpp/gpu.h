@@ -1,0 +1,90 @@
+#pragma once
+
+// What the CUDA tests do beside the engine. It works on the real driver and on the double alike.
+
+#include <dlfcn.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "../driver_double/control.h"
+#include "cuda/resources.h"
+
+namespace hostadam::testing {
+
+/// A function of the library that the engine opened, or null.
+template <class Pointer>
+Pointer driver_symbol(const char* name) {
+  cuda::driver();
+  const char* path = std::getenv("HOSTADAM_CUDA_DRIVER");  // NOLINT(concurrency-mt-unsafe)
+  void* library = dlopen(path != nullptr ? path : "libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  return reinterpret_cast<Pointer>(dlsym(library, name));
+}
+
+#define HOSTADAM_QUOTE(name) #name
+/// Expands cuda.h's version macros first, so that cuMemAlloc finds cuMemAlloc_v2.
+#define DRIVER(name) ::hostadam::testing::driver_symbol<decltype(&(name))>(HOSTADAM_QUOTE(name))
+
+inline bool on_the_double() { return DRIVER(double_configure) != nullptr; }
+
+inline void configure_double(const DoubleConfig& config) {
+  if (on_the_double()) DRIVER(double_configure)(&config);
+}
+
+inline DoubleCounts counts() {
+  DoubleCounts result{};
+  DRIVER(double_counts)(&result);
+  return result;
+}
+
+inline int device_count() {
+  int count = 0;
+  cuda::check(DRIVER(cuDeviceGetCount)(&count), "cuDeviceGetCount");
+  return count;
+}
+
+/// Keeps `stream` busy for 20 ms, as a backward pass would. A context must be current.
+inline void stall(CUstream stream) {
+  const auto sleep = [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(20)); };
+  cuda::check(DRIVER(cuLaunchHostFunc)(stream, sleep, nullptr), "cuLaunchHostFunc");
+}
+
+class DeviceBuffer {
+ public:
+  DeviceBuffer(const cuda::Context& context, const std::vector<std::byte>& initial)
+      : context_(context), size_(initial.size()) {
+    const cuda::Context::Scope scope(context);
+    cuda::check(DRIVER(cuMemAlloc)(&address_, size_), "cuMemAlloc");
+    context.api().copy_to_device(address_, initial.data(), size_, nullptr);
+    context.api().synchronize_stream(nullptr);
+  }
+  DeviceBuffer(const DeviceBuffer&) = delete;
+  DeviceBuffer& operator=(const DeviceBuffer&) = delete;
+  ~DeviceBuffer() {
+    context_.clean_up([this](const cuda::Driver&) { free_(address_); });
+  }
+
+  [[nodiscard]] CUdeviceptr address() const { return address_; }
+  [[nodiscard]] std::byte* pointer() const {
+    return reinterpret_cast<std::byte*>(address_);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  /// Through the default stream, which waits for none of the engine's.
+  [[nodiscard]] std::vector<std::byte> read() const {
+    const cuda::Context::Scope scope(context_);
+    std::vector<std::byte> bytes(size_);
+    context_.api().copy_to_host(bytes.data(), address_, size_, nullptr);
+    context_.api().synchronize_stream(nullptr);
+    return bytes;
+  }
+
+ private:
+  const cuda::Context& context_;
+  decltype(&cuMemFree) free_ = DRIVER(cuMemFree);
+  std::size_t size_;
+  CUdeviceptr address_ = 0;
+};
+
+}  // namespace hostadam::testing

@@ -1,0 +1,247 @@
+#include <gtest/gtest.h>
+
+#include <deque>
+#include <tuple>
+
+#include "cuda/staging_ring.h"
+#include "gpu.h"
+#include "hostadam/errors.h"
+#include "samples.h"
+
+namespace hostadam::testing {
+namespace {
+
+constexpr EngineConfig kSmallRing{.slot_bytes = 16384};
+
+/// Samples whose weights and gradients are spread over `devices`, beside a host run of the same.
+class Scene {
+ public:
+  Scene(const std::vector<std::size_t>& counts, const std::vector<int>& devices)
+      : before(mixed_samples(counts)), samples(before), updates(updates_of(samples)) {
+    for (int device = 0; device < std::min(device_count(), 2); ++device) {
+      contexts.emplace_back(device);
+    }
+    for (std::size_t i = 0; i < samples.size(); ++i) {
+      const int device = devices[i % devices.size()];
+      if (device == Location::kHost) continue;
+      Sample& sample = samples[i];
+      const auto& weight = weights.try_emplace(i, contexts.at(device), sample.weight).first->second;
+      const auto& grad = grads.try_emplace(i, contexts.at(device), sample.grad).first->second;
+      Spans& spans = updates[i].spans;
+      spans.weight = weight.pointer() + (sample.margin * element_bytes(spans.weight_dtype));
+      spans.grad = grad.pointer() + (sample.margin * element_bytes(spans.grad_dtype));
+      updates[i].location.device = device;
+    }
+  }
+
+  void expect_bits_after(int steps) {
+    std::vector<Sample> expected = before;
+    for (int step = 0; step < steps; ++step) Engine().step(updates_of(expected));
+    // Last first, since those uploads are the likeliest to be late.
+    for (auto it = weights.rbegin(); it != weights.rend(); ++it) {
+      samples[it->first].weight = it->second.read();
+    }
+    for (std::size_t i = 0; i < samples.size(); ++i) {
+      EXPECT_TRUE(samples[i].has_bits_of(expected[i])) << "tensor " << i;
+    }
+  }
+
+  const std::vector<Sample> before;
+  std::vector<Sample> samples;
+  std::vector<TensorUpdate> updates;
+  std::deque<cuda::Context> contexts;
+  std::map<std::size_t, DeviceBuffer> weights;
+  std::map<std::size_t, DeviceBuffer> grads;
+};
+
+const std::vector<std::size_t>& mixed_counts() {
+  static const std::vector<std::size_t> counts = {1,  0,  63, 2047, 2048, 2049, 30001, 5,     700,
+                                                  64, 65, 9,  8,    7,    6,    4096,  12289, 3};
+  return counts;
+}
+
+class PipelineTest : public ::testing::Test {
+ protected:
+  PipelineTest() { configure_double({}); }
+  void TearDown() override {
+    if (!on_the_double()) return;
+    const DoubleCounts left = counts();
+    EXPECT_EQ(left.violations, 0);
+    EXPECT_EQ(std::tuple(left.pinned_bytes, left.streams, left.events, left.context_references),
+              std::tuple(0, 0, 0, 0));
+  }
+};
+
+class PipelineOnTheDouble : public PipelineTest {
+ protected:
+  void SetUp() override {
+    if (!on_the_double()) GTEST_SKIP() << "needs the test double";
+  }
+};
+
+TEST_F(PipelineTest, GivesTheHostsBitsWhicheverCopiesAreLate) {
+  for (const DoubleConfig& config :
+       {DoubleConfig{}, DoubleConfig{.download_jitter_us = 500},
+        DoubleConfig{.upload_jitter_us = 900},
+        DoubleConfig{.download_jitter_us = 200, .upload_jitter_us = 200, .refuse_batches = 1}}) {
+    for (const int threads : {1, 0}) {
+      Scene scene(mixed_counts(), {0});
+      configure_double(config);
+      Engine engine({.num_threads = threads, .slot_bytes = kSmallRing.slot_bytes});
+      engine.step(scene.updates);
+      engine.step(scene.updates);
+      configure_double({});
+      scene.expect_bits_after(2);
+    }
+  }
+}
+
+TEST_F(PipelineTest, EveryWeightIsInPlaceOnReturn) {
+  Scene scene({100, 100}, {0});
+  Engine engine;
+  configure_double({.upload_jitter_us = 100000});
+  engine.step(scene.updates);
+  configure_double({});
+  scene.expect_bits_after(1);
+}
+
+TEST_F(PipelineTest, LargeTensorsOfMixedWidthsPassThroughTheDefaultRing) {
+  Scene scene({300001, 17, 700000, 131072}, {0});
+  Engine().step(scene.updates);
+  scene.expect_bits_after(1);
+}
+
+TEST_F(PipelineTest, SeveralDevicesAndTheHostShareOneStep) {
+  Scene scene(mixed_counts(), {0, Location::kHost, std::min(device_count() - 1, 1)});
+  configure_double({.download_jitter_us = 100, .upload_jitter_us = 900});
+  Engine engine(kSmallRing);
+  engine.step(scene.updates);
+  scene.expect_bits_after(1);
+}
+
+TEST_F(PipelineTest, WaitsForGradientsStillQueuedOnTheCallersStream) {
+  for (const bool use_default_stream : {true, false}) {
+    Scene scene({5000}, {0});
+    Engine engine;
+    const cuda::Context& context = scene.contexts[0];
+    const cuda::Stream side(context);
+    CUstream stream = use_default_stream ? nullptr : side.get();
+    scene.updates[0].location.stream = stream;
+    engine.step(scene.updates);
+
+    const cuda::Context::Scope scope(context);
+    const std::vector<std::byte>& grad = scene.before[0].grad;
+    const Slab staging(2 * grad.size());
+    std::ranges::copy(grad, staging.bytes().begin());
+    const cuda::PinnedRange pin(context, staging.bytes());
+    const auto write_grad = [&](std::size_t offset) {
+      context.api().copy_to_device(scene.grads.at(0).address(), &staging.bytes()[offset],
+                                   grad.size(), stream);
+    };
+    write_grad(grad.size());  // zeros
+    context.api().synchronize_stream(stream);
+    stall(stream);
+    write_grad(0);
+    engine.step(scene.updates);
+    scene.expect_bits_after(2);
+    context.api().synchronize_stream(stream);
+  }
+}
+
+TEST_F(PipelineTest, RunsOnAThreadWithNoContextAndLeavesNone) {
+  Scene scene({1000}, {0});
+  std::thread([&] {
+    Engine().step(scene.updates);
+    CUcontext current = nullptr;
+    EXPECT_EQ(DRIVER(cuCtxGetCurrent)(&current), CUDA_SUCCESS);
+    EXPECT_EQ(current, nullptr);
+  }).join();
+  scene.expect_bits_after(1);
+}
+
+TEST_F(PipelineTest, RefusesAGraphCaptureAndAnUnknownDeviceBeforeAnyWrite) {
+  Scene scene({100, 100}, {Location::kHost, 0});
+  Engine engine;
+  engine.step(scene.updates);
+  const cuda::Stream stream(scene.contexts[0]);
+  const cuda::Context::Scope scope(scene.contexts[0]);
+  scene.updates[1].location.stream = stream.get();
+  ASSERT_EQ(DRIVER(cuStreamBeginCapture)(stream.get(), CU_STREAM_CAPTURE_MODE_RELAXED),
+            CUDA_SUCCESS);
+  EXPECT_THROW(engine.step(scene.updates), CudaError);
+  CUgraph graph = nullptr;
+  EXPECT_EQ(DRIVER(cuStreamEndCapture)(stream.get(), &graph), CUDA_SUCCESS);
+
+  scene.updates[1].location = {.device = 99};
+  EXPECT_THROW(engine.step(scene.updates), CudaError);
+  scene.expect_bits_after(1);
+}
+
+TEST_F(PipelineOnTheDouble, PacksSmallTensorsAndMovesEachByteOnce) {
+  Scene scene(std::vector<std::size_t>(500, 100), {0});
+  Engine engine;
+  configure_double({});
+  engine.step(scene.updates);
+  std::int64_t weight_bytes = 0;
+  std::int64_t grad_bytes = 0;
+  for (const Sample& sample : scene.samples) {
+    weight_bytes += static_cast<std::int64_t>(100 * element_bytes(sample.format.weight));
+    grad_bytes += static_cast<std::int64_t>(100 * element_bytes(sample.format.grad));
+  }
+  EXPECT_EQ(counts().copy_calls, 2);
+  EXPECT_EQ(counts().downloaded_bytes, weight_bytes + grad_bytes);
+  EXPECT_EQ(counts().uploaded_bytes, weight_bytes);
+  scene.expect_bits_after(1);
+}
+
+TEST_F(PipelineOnTheDouble, PinsOneRingWhateverTheModel) {
+  Scene scene({200000, 200000}, {0, 1});
+  Engine engine(kSmallRing);
+  engine.step(scene.updates);
+  EXPECT_EQ(counts().pinned_bytes, cuda::StagingRing::kSlots * kSmallRing.slot_bytes);
+}
+
+TEST_F(PipelineOnTheDouble, StagesInPageableMemoryWithOneWarningIfPinningFails) {
+  Scene scene(mixed_counts(), {0});
+  Engine engine(kSmallRing);
+  configure_double({.download_jitter_us = 100, .upload_jitter_us = 100});
+  DRIVER(double_fail)("cuMemHostRegister_v2", 3, CUDA_ERROR_OUT_OF_MEMORY);
+  engine.step(scene.updates);
+  engine.step(scene.updates);
+  EXPECT_EQ(engine.take_warnings().size(), 1U);
+  EXPECT_EQ(counts().pinned_bytes, 0);
+  scene.expect_bits_after(2);
+}
+
+TEST_F(PipelineOnTheDouble, AFailureOfAnyCallChangesNothingOrSaysSo) {
+  int clean = 0;
+  int partial = 0;
+  for (std::int64_t nth = 1;; ++nth) {
+    SCOPED_TRACE(nth);
+    Scene scene({900, 3, 3, 3, 3, 3, 50}, {0, 0, 0, 0, 0, 0, Location::kHost});
+    Engine engine({.slot_bytes = 1024});
+    configure_double({.upload_jitter_us = 50});
+    DRIVER(double_fail)(nullptr, nth, CUDA_ERROR_ILLEGAL_ADDRESS);
+    try {
+      engine.step(scene.updates);
+      const bool reached = counts().calls >= nth;
+      configure_double({});
+      scene.expect_bits_after(1);
+      if (!reached) break;
+    } catch (const CudaError&) {
+      ++clean;
+      scene.expect_bits_after(0);
+      engine.step(scene.updates);
+      scene.expect_bits_after(1);
+    } catch (const PartialStep& error) {
+      ++partial;
+      EXPECT_NE(std::string(error.what()).find("CUDA_ERROR_ILLEGAL_ADDRESS"), std::string::npos);
+      EXPECT_EQ(counts().queued_operations, 0);
+    }
+  }
+  EXPECT_GT(clean, 20);
+  EXPECT_GT(partial, 20);
+}
+
+}  // namespace
+}  // namespace hostadam::testing

@@ -1,0 +1,108 @@
+#include "hostadam/pool.h"
+
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdint>
+
+#include "hostadam/errors.h"
+
+namespace hostadam {
+namespace {
+
+constexpr std::size_t kMiB = std::size_t{1} << 20;
+
+std::vector<Block> allocate(const std::vector<std::size_t>& sizes) {
+  return allocate_blocks(sizes);
+}
+
+std::size_t resident_bytes(std::span<std::byte> bytes) {
+  const auto page = static_cast<std::size_t>(getpagesize());
+  std::vector<unsigned char> pages(bytes.size() / page);
+  EXPECT_EQ(mincore(bytes.data(), bytes.size(), pages.data()), 0);
+  return page * static_cast<std::size_t>(std::ranges::count(pages, 1));
+}
+
+template <class Body>
+int status_of_child(const Body& body) {
+  const pid_t child = fork();
+  if (child == 0) _exit(body());
+  int status = 0;
+  waitpid(child, &status, 0);
+  return status;
+}
+
+TEST(Pool, BlocksAreZeroAlignedAndDisjoint) {
+  const std::vector<std::size_t> sizes = {1, 0, 63, 65, 3 * kMiB, 4097};
+  const auto blocks = allocate(sizes);
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    const auto bytes = blocks[i].bytes();
+    EXPECT_EQ(bytes.size(), sizes[i]);
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(bytes.data()) % 64, 0U);
+    EXPECT_EQ(std::ranges::count(bytes, std::byte{0}), std::ssize(bytes));
+    EXPECT_TRUE(is_pooled(bytes.data()));
+    std::ranges::fill(bytes, std::byte{0xff});
+  }
+  EXPECT_FALSE(is_pooled(sizes.data()));
+}
+
+TEST(Pool, AFreedBlockGivesItsPagesBackAndSparesItsNeighbour) {
+  auto blocks = allocate({(4 * kMiB) + 100, 4 * kMiB});
+  const auto first = blocks[0].bytes().first(4 * kMiB);
+  const auto second = blocks[1].bytes();
+  EXPECT_EQ(resident_bytes(first), 0U);
+  std::ranges::fill(first, std::byte{1});
+  std::ranges::fill(second, std::byte{2});
+  EXPECT_EQ(resident_bytes(first), first.size());
+  {
+    const Block freed = std::move(blocks[0]);
+  }
+  EXPECT_EQ(resident_bytes(first), 0U);
+  EXPECT_EQ(std::ranges::count(second, std::byte{2}), std::ssize(second));
+  blocks.clear();
+  EXPECT_FALSE(is_pooled(first.data()));
+}
+
+TEST(Pool, AnImpossibleSizeIsNamed) {
+  for (const std::size_t size : {std::size_t{1} << 58, SIZE_MAX}) {
+    try {
+      allocate({size});
+      ADD_FAILURE() << size;
+    } catch (const OutOfMemory& error) {
+      EXPECT_NE(std::string(error.what()).find(std::to_string(size)), std::string::npos);
+    }
+  }
+}
+
+TEST(Pool, AForkedChildFaultsEvenAfterMappingMemoryOfItsOwn) {
+  const auto blocks = allocate({8 * kMiB});
+  const int status = status_of_child([&] {
+    for (int i = 0; i < 256; ++i) {
+      if (mmap(nullptr, kMiB, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == MAP_FAILED)
+        return 1;
+    }
+    const volatile std::byte* state = &blocks[0].bytes()[4 * kMiB];
+    return static_cast<int>(*state);
+  });
+  EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV) << status;
+}
+
+TEST(Pool, AForkedChildMayDropItsBlocksAndAllocateItsOwn) {
+  auto blocks = allocate({4 * kMiB});
+  blocks[0].bytes()[0] = std::byte{7};
+  const int status = status_of_child([&] {
+    const auto own = allocate({4 * kMiB});
+    own[0].bytes()[0] = std::byte{9};
+    blocks.clear();
+    return static_cast<int>(own[0].bytes()[0]);
+  });
+  EXPECT_TRUE(WIFEXITED(status) && WEXITSTATUS(status) == 9) << status;
+  EXPECT_EQ(blocks[0].bytes()[0], std::byte{7});
+}
+
+}  // namespace
+}  // namespace hostadam

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <future>
+#include <mutex>
+#include <thread>
+
+namespace driver_double {
+
+using Clock = std::chrono::steady_clock;
+/// A point in a stream. It becomes ready, with its simulated time, when the stream passes it.
+using Marker = std::shared_future<Clock::time_point>;
+
+Clock::duration microseconds(double count);
+
+/// A worker thread that runs operations in order. It keeps a simulated clock, so that waking late
+/// does not make the link slower.
+class Stream {
+ public:
+  Stream();
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  /// Finishes what is queued.
+  ~Stream();
+
+  /// `effect`, if any, happens at the end of `duration`.
+  void run(Clock::duration duration, std::function<void()> effect);
+  void wait_for(Marker marker);
+  Marker mark();
+  [[nodiscard]] std::size_t queued();
+
+ private:
+  void push(std::function<void()> operation);
+  void work();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> operations_;
+  std::size_t unfinished_copies_ = 0;
+  bool closing_ = false;
+  Clock::time_point simulated_now_;
+  std::thread worker_;
+};
+
+}  // namespace driver_double
