@@ -18,13 +18,21 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get(
 Timings = dict[str, list[float]]
 
 
-def interleave(contenders: Mapping[str, Callable[[], object]], rounds: int) -> Timings:
-    """Seconds per call. Each round runs all contenders, starting from a different one."""
+def interleave(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    between: Callable[[], object] = lambda: None,
+) -> Timings:
+    """Seconds per call. Each round runs all contenders, starting from a different one.
+
+    `between` runs before each call, off the clock.
+    """
     names = list(contenders)
     timings: Timings = {name: [] for name in names}
     for number in range(-1, rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
+            between()
             # The previous contender's threads spin for a while before they sleep.
             time.sleep(0.02)
             start = time.perf_counter()

@@ -19,7 +19,7 @@ OPTIMIZERS: dict[str, Callable[[list[Tensor]], torch.optim.Optimizer]] = {
 
 
 class Recipe:
-    """Widen the gradients, step fp32 masters, narrow the weights; fp32 weights need only the step."""
+    """Widen the gradients, step fp32 masters, narrow the weights; fp32 weights just step."""
 
     def __init__(self, params: list[Tensor], max_norm: float | None) -> None:
         self.params = params

@@ -20,7 +20,7 @@ template <class Isa>
 using Bits = xsimd::batch<std::uint32_t, typename Isa::Arch>;
 
 /// Far enough ahead to cover the latency of memory, near enough that every array fits in L1.
-inline constexpr std::size_t kPrefetchElements = 512;
+inline constexpr std::size_t kPrefetchElements = 1024;
 inline constexpr std::size_t kCacheLineBytes = 64;
 
 /// Requests the cache lines that `count` elements will need kPrefetchElements from now.

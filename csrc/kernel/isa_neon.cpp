@@ -18,6 +18,10 @@ struct Neon {
   static void store_f16(std::uint16_t* data, float32x4_t value) {
     vst1_u16(data, vreinterpret_u16_f16(vcvt_f16_f32(value)));
   }
+
+  // xsimd computes both of these from reciprocal estimates on NEON.
+  static xsimd::batch<float, Arch> sqrt(float32x4_t value) { return vsqrtq_f32(value); }
+  static xsimd::batch<float, Arch> divide(float32x4_t a, float32x4_t b) { return vdivq_f32(a, b); }
 };
 
 }  // namespace

@@ -14,6 +14,16 @@
 
 namespace hostadam {
 
+/// numerator / (sqrt(square) * scale + eps), each operation correctly rounded.
+template <class Isa>
+Floats<Isa> over_root(Floats<Isa> numerator, Floats<Isa> square, float scale, float eps) {
+  if constexpr (requires { Isa::sqrt(square); }) {
+    return Isa::divide(numerator, (Isa::sqrt(square) * scale) + eps);
+  } else {
+    return numerator / ((xsimd::sqrt(square) * scale) + eps);
+  }
+}
+
 // The arguments come by value so that the compiler knows that no store changes them.
 template <class Isa, class GradFormat, class Weight>
 [[gnu::flatten]] void adam_loop(const Spans spans, const Weight weight, const Coefficients c) {
@@ -50,8 +60,8 @@ template <class Isa, class GradFormat, class Weight>
         Moment::store(spans.max_exp_avg_sq + i, v);
       }
 
-      const V denominator = (xsimd::sqrt(v) * c.inverse_sqrt_correction2) + c.eps;
-      weight.store(i, (w * c.decoupled_factor) - (m * c.step_size / denominator));
+      const V change = over_root<Isa>(m * c.step_size, v, c.inverse_sqrt_correction2, c.eps);
+      weight.store(i, (w * c.decoupled_factor) - change);
     }
   }
 }

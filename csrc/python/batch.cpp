@@ -5,19 +5,31 @@
 namespace py = pybind11;
 
 namespace hostadam::python {
+namespace {
 
-std::optional<TensorView> Batch::hold(py::handle tensor) {
-  owners_.push_back(py::reinterpret_borrow<py::object>(tensor));
-  return reader_.read(tensor);
+/// With many small tensors the time goes to cache misses on the objects that describe them.
+constexpr std::size_t kAhead = 4;
+
+}  // namespace
+
+Batch::Entry Batch::look_up(py::handle weight, py::handle grad, py::handle state) const {
+  const auto own = [](py::handle object) { return py::reinterpret_borrow<py::object>(object); };
+  const auto get = [&](const py::str& key) {
+    return own(PyDict_Check(state.ptr()) ? PyDict_GetItem(state.ptr(), key.ptr()) : nullptr);
+  };
+  return {.weight = own(weight),
+          .grad = own(grad),
+          .step = get(step_),
+          .exp_avg = get(exp_avg_),
+          .exp_avg_sq = get(exp_avg_sq_),
+          .max_exp_avg_sq = get(max_exp_avg_sq_),
+          .master = get(master_),
+          .remainder = get(remainder_)};
 }
 
-bool Batch::add_one(py::handle weight, py::handle grad, py::handle state, const Options& options,
-                    bool amsgrad) {
-  if (!PyDict_Check(state.ptr())) return false;
-  const auto lookup = [&](const py::str& key) { return PyDict_GetItem(state.ptr(), key.ptr()); };
-
-  const auto g = hold(grad);
-  const auto w = hold(weight);
+bool Batch::read(const Entry& entry, const Options& options, bool amsgrad) {
+  const auto g = reader_.read(entry.grad);
+  const auto w = reader_.read(entry.weight);
   if (!w || !g || !w->is_dense() || !g->has_layout_of(*w)) return false;
   const auto device = w->device();
   const auto weight_dtype = w->float_dtype();
@@ -33,22 +45,24 @@ bool Batch::add_one(py::handle weight, py::handle grad, py::handle state, const 
                       .location = {.device = *device}};
   if (*device != Location::kHost) update.location.stream = reader_.current_stream(*device);
 
-  const auto bind = [&]<class T>(T*& target, const py::str& key) {
-    const auto view = hold(lookup(key));
+  const auto bind = [&]<class T>(T*& target, py::handle tensor) {
+    const auto view = reader_.read(tensor);
     if (!view) return false;
     target = static_cast<T*>(view->data());
     return view->has_type(std::is_integral_v<T> ? kDLInt : kDLFloat, 8 * sizeof(T)) &&
            view->device() == Location::kHost && view->has_layout_of(*w);
   };
   Spans& spans = update.spans;
-  if (!bind(spans.exp_avg, exp_avg_) || !bind(spans.exp_avg_sq, exp_avg_sq_)) return false;
-  if (amsgrad && !bind(spans.max_exp_avg_sq, max_exp_avg_sq_)) return false;
+  if (!bind(spans.exp_avg, entry.exp_avg) || !bind(spans.exp_avg_sq, entry.exp_avg_sq))
+    return false;
+  if (amsgrad && !bind(spans.max_exp_avg_sq, entry.max_exp_avg_sq)) return false;
   if (*weight_dtype != DType::Float32) {
-    const bool split = *weight_dtype == DType::BFloat16 && lookup(master_) == nullptr;
-    if (!(split ? bind(spans.remainder, remainder_) : bind(spans.master, master_))) return false;
+    const bool split = *weight_dtype == DType::BFloat16 && !entry.master;
+    if (!(split ? bind(spans.remainder, entry.remainder) : bind(spans.master, entry.master)))
+      return false;
   }
 
-  const auto step = hold(lookup(step_));
+  const auto step = reader_.read(entry.step);
   if (!step || !step->has_type(kDLFloat, 32) || step->device() != Location::kHost ||
       step->count() != 1) {
     return false;
@@ -58,6 +72,10 @@ bool Batch::add_one(py::handle weight, py::handle grad, py::handle state, const 
   if (!is_count) return false;
   update.step = static_cast<std::int64_t>(*counter) + 1;
 
+  // DLPack drops the bit that marks a lazily negated view. torch makes those only from the
+  // imaginary parts of complex tensors, which have gaps unless there is a single element.
+  if (spans.count == 1 && entry.grad.attr("is_neg")().cast<bool>()) return false;
+
   updates_.push_back(update);
   counters_.push_back(counter);
   return true;
@@ -65,10 +83,21 @@ bool Batch::add_one(py::handle weight, py::handle grad, py::handle state, const 
 
 std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& grads,
                                     const py::list& states, const Options& options, bool amsgrad) {
-  if (updates_.empty()) updates_.reserve(weights.size());
+  const std::size_t count = weights.size();
+  const std::size_t first = entries_.size();
+  if (first == 0) {
+    entries_.reserve(count);
+    updates_.reserve(count);
+  }
+  for (std::size_t i = 0; i < count; ++i)
+    entries_.push_back(look_up(weights[i], grads[i], states[i]));
+
   std::vector<std::size_t> left_out;
-  for (std::size_t i = 0; i < weights.size(); ++i) {
-    if (!add_one(weights[i], grads[i], states[i], options, amsgrad)) left_out.push_back(i);
+  for (std::size_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) {
+      for (const py::handle tensor : entries_[first + i + kAhead].all()) prefetch_tensor(tensor);
+    }
+    if (!read(entries_[first + i], options, amsgrad)) left_out.push_back(i);
   }
   return left_out;
 }
@@ -79,6 +108,20 @@ void Batch::run(Engine& engine, double grad_multiplier) {
   for (std::size_t i = 0; i < updates_.size(); ++i) {
     *counters_[i] = static_cast<float>(updates_[i].step);
   }
+}
+
+std::pair<py::list, py::list> with_gradients(const py::iterable& params) {
+  const py::tuple all(params);
+  const auto name = py::reinterpret_steal<py::str>(PyUnicode_InternFromString("grad"));
+  std::pair<py::list, py::list> found;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (i + kAhead < all.size()) prefetch_tensor(all[i + kAhead]);
+    const py::object grad = all[i].attr(name);
+    if (grad.is_none()) continue;
+    found.first.append(all[i]);
+    found.second.append(grad);
+  }
+  return found;
 }
 
 std::vector<std::optional<double>> sums_of_squares(Engine& engine, const py::list& tensors) {

@@ -2,8 +2,10 @@
 
 #include <pybind11/pybind11.h>
 
+#include <array>
 #include <cstddef>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "hostadam/engine.h"
@@ -23,14 +25,23 @@ class Batch {
   void run(Engine& engine, double grad_multiplier);
 
  private:
-  bool add_one(pybind11::handle weight, pybind11::handle grad, pybind11::handle state,
-               const Options& options, bool amsgrad);
-  std::optional<TensorView> hold(pybind11::handle tensor);
+  /// One parameter's tensors. What its state lacks is null.
+  struct Entry {
+    pybind11::object weight, grad, step, exp_avg, exp_avg_sq, max_exp_avg_sq, master, remainder;
+
+    [[nodiscard]] std::array<pybind11::handle, 8> all() const {
+      return {weight, grad, step, exp_avg, exp_avg_sq, max_exp_avg_sq, master, remainder};
+    }
+  };
+
+  [[nodiscard]] Entry look_up(pybind11::handle weight, pybind11::handle grad,
+                              pybind11::handle state) const;
+  bool read(const Entry& entry, const Options& options, bool amsgrad);
 
   TensorReader reader_;
+  std::vector<Entry> entries_;
   std::vector<TensorUpdate> updates_;
   std::vector<float*> counters_;
-  std::vector<pybind11::object> owners_;
 
   pybind11::str step_{"step"};
   pybind11::str exp_avg_{"exp_avg"};
@@ -39,6 +50,9 @@ class Batch {
   pybind11::str remainder_{"remainder"};
   pybind11::str master_{"master"};
 };
+
+/// The parameters that have a gradient, and those gradients.
+std::pair<pybind11::list, pybind11::list> with_gradients(const pybind11::iterable& params);
 
 /// One entry per tensor, empty unless it is dense, on the host and of a dtype that the kernel
 /// reads.

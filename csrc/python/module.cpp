@@ -53,6 +53,7 @@ void bind_engine(py::module_& module) {
       .def("add", &Batch::add)
       .def("run", &Batch::run);
 
+  module.def("with_gradients", &with_gradients);
   module.def("available_isas", &Kernel::available);
   module.def("notify_exit", &notify_exit);
 }

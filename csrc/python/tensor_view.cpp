@@ -5,6 +5,17 @@
 namespace py = pybind11;
 
 namespace hostadam::python {
+namespace {
+
+/// A wrapper subclass or a view of a freed storage has a shape, and its offset for an address.
+bool lacks_storage(py::handle tensor, const void* data, std::size_t element_size) {
+  constexpr std::uintptr_t kPastAnyOffset = std::uintptr_t{1} << 42;
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  return address < kPastAnyOffset &&
+         address == tensor.attr("storage_offset")().cast<std::size_t>() * element_size;
+}
+
+}  // namespace
 
 std::size_t TensorView::count() const {
   std::size_t count = 1;
@@ -52,9 +63,22 @@ bool TensorView::has_layout_of(const TensorView& other) const {
   return same_strides || count() == 0;
 }
 
+void prefetch_tensor(py::handle object) {
+  // torch keeps its pointer right after the object's header.
+  struct Wrapper {
+    PyObject header;
+    const std::byte* native;
+  };
+  if (!object || Py_TYPE(object.ptr())->tp_basicsize < Py_ssize_t{sizeof(Wrapper)}) return;
+  const std::byte* native = reinterpret_cast<const Wrapper*>(object.ptr())->native;
+  // Its storage and its autograd record are usually the allocations on either side.
+  for (int offset = -128; offset <= 320; offset += 64) __builtin_prefetch(native + offset);
+}
+
 const DLPackExchangeAPI* TensorReader::api_of(PyTypeObject* type) {
-  const auto [entry, is_new] = apis_.try_emplace(type, nullptr);
-  if (!is_new) return entry->second;
+  for (const auto& [known, api] : apis_) {
+    if (known == type) return api;
+  }
 
   const py::object capsule =
       py::getattr(reinterpret_cast<PyObject*>(type), "__dlpack_c_exchange_api__", py::none());
@@ -63,8 +87,7 @@ const DLPackExchangeAPI* TensorReader::api_of(PyTypeObject* type) {
   while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
     header = header->prev_api;
   }
-  entry->second = reinterpret_cast<const DLPackExchangeAPI*>(header);
-  return entry->second;
+  return apis_.emplace_back(type, reinterpret_cast<const DLPackExchangeAPI*>(header)).second;
 }
 
 std::optional<TensorView> TensorReader::read(py::handle object) {
@@ -79,8 +102,9 @@ std::optional<TensorView> TensorReader::read(py::handle object) {
     return std::nullopt;
   }
   const TensorView view(tensor);
-  // Wrapper subclasses and freed storages have a shape and no data.
-  if (tensor.data == nullptr && view.count() != 0) return std::nullopt;
+  if (lacks_storage(object, view.data(), tensor.dtype.bits / 8) && view.count() != 0) {
+    return std::nullopt;
+  }
   return view;
 }
 

@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <map>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "hostadam/engine.h"
 
@@ -34,6 +36,9 @@ class TensorView {
   DLTensor tensor_;
 };
 
+/// Asks the cache for the native object behind a Python tensor. A wrong guess is harmless.
+void prefetch_tensor(pybind11::handle object);
+
 /// Reads tensors through the DLPack C exchange API of their type. It lives for one call.
 class TensorReader {
  public:
@@ -45,7 +50,7 @@ class TensorReader {
  private:
   const DLPackExchangeAPI* api_of(PyTypeObject* type);
 
-  std::map<PyTypeObject*, const DLPackExchangeAPI*> apis_;
+  std::vector<std::pair<PyTypeObject*, const DLPackExchangeAPI*>> apis_;
   std::map<int, void*> streams_;
   const DLPackExchangeAPI* last_api_ = nullptr;
 };

@@ -29,7 +29,7 @@ class Loaded:
     def add(self, param: Tensor, saved: _state.State, live: Mapping[str, Any]) -> None:
         own_keys = {"step", *_state.ARRAY_DTYPES}
         state = self.state[param] = {k: v for k, v in saved.items() if k not in own_keys}
-        if "step" not in saved:
+        if not saved:
             return
         state["step"] = _state.counter(saved["step"])
         for key in _state.array_keys(param, saved, amsgrad=True):

@@ -4,18 +4,18 @@ import math
 from collections import defaultdict
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from hostadam import _core
 
 
 def global_norm(grads: list[Tensor], engine: _core.Engine) -> float:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        if torch.distributed.get_world_size() > 1:
-            raise RuntimeError(
-                "hostadam: max_grad_norm cannot tell whether several ranks hold replicas or "
-                "shards; leave it None and use your framework's gradient clipping"
-            )
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        raise RuntimeError(
+            "hostadam: max_grad_norm cannot tell whether several ranks hold replicas or shards; "
+            "leave it None and use your framework's gradient clipping"
+        )
 
     sums = engine.sums_of_squares(grads)
     elsewhere: defaultdict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)

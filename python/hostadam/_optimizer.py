@@ -28,7 +28,7 @@ class Adam(torch.optim.Adam):
         w = w - lr / (1 - beta1**t) * m / (sqrt(v / (1 - beta2**t)) + eps)
 
     `amsgrad` puts the largest v so far in the last line. All of it is done in fp32, for bf16 and
-    fp16 parameters too. `foreach` and `fused` choose among torch's kernels, and change nothing here.
+    fp16 parameters too. `foreach` and `fused` pick torch's kernels and change nothing here.
 
     Args:
         num_threads: the most threads for the update; by default, every CPU the process may use.
@@ -80,7 +80,7 @@ class Adam(torch.optim.Adam):
 
     @property
     def grad_norm(self) -> float | None:
-        """The last step's global norm, unscaled and before clipping; None without `max_grad_norm`."""
+        """The last step's unscaled global norm before clipping; None without `max_grad_norm`."""
         return self._runtime.grad_norm
 
     @property

@@ -47,7 +47,7 @@ def check(state: Any, weight: Tensor) -> None:
     """Raises ValueError with the cause unless `state` is empty or can be converted for `weight`."""
     if not isinstance(state, dict):
         raise ValueError(f"its state is a {type(state).__name__}, not a dict")
-    if not any(key in state for key in ("step", *ARRAY_DTYPES)):
+    if not state:
         return
     if missing := [key for key in REQUIRED if key not in state]:
         raise ValueError(f"its state lacks {', '.join(missing)}; it has {list(state)}")

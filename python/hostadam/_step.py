@@ -1,6 +1,8 @@
 """One step: from parameter groups to a single native call."""
 
 from collections.abc import Iterator, MutableMapping
+from itertools import islice
+from operator import is_
 from typing import Any
 
 import torch
@@ -13,24 +15,17 @@ from hostadam._options import Group
 class _GroupWork:
     """The parameters of one group that have a gradient, each once."""
 
-    def __init__(self, index: int, group: Group, state: MutableMapping[Tensor, Any]) -> None:
+    def __init__(self, index: int, group: Group) -> None:
         self.index = index
         self.group = group
         self.options = _options.kernel_options(group, index)
         self.amsgrad = _options.flag("amsgrad", group["amsgrad"])
-        self.params: list[Tensor] = [p for p in group["params"] if p.grad is not None]
-        if len(set(map(id, self.params))) != len(self.params):
-            self.params = list(dict.fromkeys(self.params))
-        self.weights = self.params.copy()
-        self.grads: list[Tensor] = [p.grad for p in self.params]  # type: ignore[misc]
-        self.states = list(map(state.get, self.params))
+        self.states: list[Any] = []
+        self.select(group["params"])
 
-    def add_to(self, batch: _core.Batch) -> list[int]:
-        left_out = batch.add(self.weights, self.grads, self.states, self.options, self.amsgrad)
-        # DLPack does not carry the bit that marks a lazily negated view.
-        if any(map(Tensor.is_neg, self.grads)):
-            return sorted({*left_out, *(i for i, g in enumerate(self.grads) if g.is_neg())})
-        return left_out
+    def select(self, params: list[Tensor]) -> None:
+        self.params, self.grads = _core.with_gradients(params)
+        self.weights = self.params.copy()
 
     def error(self, i: int, cause: object) -> ValueError:
         name = _tensors.describe(self.group, self.index, self.params[i])
@@ -46,7 +41,8 @@ class Step:
 
     def __init__(self, groups: list[Group], state: MutableMapping[Tensor, Any]) -> None:
         self._state = state
-        self._works = [_GroupWork(index, group, state) for index, group in enumerate(groups)]
+        self._works = [_GroupWork(index, group) for index, group in enumerate(groups)]
+        self._find_states()
         self._unfit = list(self._gather())
         for work, i in self._unfit:
             try:
@@ -60,10 +56,24 @@ class Step:
     def grads(self) -> list[Tensor]:
         return [grad for work in self._works for grad in work.grads]
 
+    def _find_states(self) -> None:
+        # Hashing a tensor calls Python code. Usually the state is in the order of the parameters,
+        # which needs no hash and also proves that none is listed twice.
+        keys, values = iter(self._state), iter(self._state.values())
+        for work in self._works:
+            count = len(work.params)
+            work.states = list(islice(values, count))
+            in_order = list(map(is_, islice(keys, count), work.params))
+            if len(in_order) < count or not all(in_order):
+                work.select(list(dict.fromkeys(work.params)))
+                work.states = list(map(self._state.get, work.params))
+
     def _gather(self) -> Iterator[tuple[_GroupWork, int]]:
         self._batch = _core.Batch()
         for work in self._works:
-            for i in work.add_to(self._batch):
+            for i in self._batch.add(
+                work.weights, work.grads, work.states, work.options, work.amsgrad
+            ):
                 yield work, i
 
     def _prepare(self, engine: _core.Engine) -> None:

@@ -21,7 +21,7 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """The tensor's own strides if it has no gaps, and otherwise gap-free ones in the same order."""
     strides = [1] * tensor.dim()
     covered = 1
-    for dim in sorted(reversed(range(tensor.dim())), key=tensor.stride):
+    for dim in sorted(range(tensor.dim()), key=lambda d: (tensor.stride(d), -d)):
         strides[dim] = covered
         covered *= max(tensor.size(dim), 1)
     return tuple(strides)
@@ -82,7 +82,7 @@ def _overlaps_itself(tensor: Tensor) -> bool:
 
 
 def check_pair(weight: Tensor, grad: Tensor) -> None:
-    """Raises ValueError with the cause unless the pair can be stepped, if need be through a copy."""
+    """Raises ValueError with the cause unless the pair can be stepped, perhaps as copies."""
     if problem := _unsupported(weight):
         raise ValueError(f"it {problem}")
     if problem := _unsupported(grad):
