@@ -1,4 +1,4 @@
-"""Times construction plus the first step, for GPT-2's tensors in bf16, beside the peers' recipes."""
+"""Times construction plus the first step, for GPT-2's tensors in bf16, beside the peers."""
 
 import harness  # isort: skip
 

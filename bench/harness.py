@@ -51,7 +51,7 @@ def milliseconds(seconds: Iterable[float]) -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [header, *rows]
+    lines = [[*line, *[""] * (len(header) - len(line))] for line in (header, *rows)]
     widths = [max(len(line[i]) for line in lines) for i in range(len(header))]
     lines.insert(1, ["-" * width for width in widths])
     for line in lines:

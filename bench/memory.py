@@ -3,9 +3,7 @@
 import harness  # isort: skip
 
 import contextlib
-import ctypes
 import functools
-import mmap
 import multiprocessing
 import os
 import statistics
@@ -19,9 +17,10 @@ from torch import Tensor
 import hostadam
 import peers
 import workloads
+from hostadam import _core
 
 STEPS = 100
-FORKS = 15
+FORKS = 31
 
 
 def proportional_bytes(*pids: int) -> int:
@@ -29,12 +28,11 @@ def proportional_bytes(*pids: int) -> int:
     return sum(harness.proc_bytes("Pss_Anon", f"/proc/{pid}/smaps_rollup") for pid in pids)
 
 
-def hide_from_fork(tensors: list[Tensor]) -> None:
+def hidden_from_fork(tensors: list[Tensor]) -> list[Tensor]:
     """With a GPU these are not in host memory, and their copy-on-write is no optimizer's doing."""
-    for tensor in tensors:
-        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        size = max(tensor.data_ptr() + tensor.nbytes - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTFORK)
+    blocks = _core.allocate_blocks([t.nbytes for t in tensors])
+    pairs = zip(blocks, tensors, strict=True)
+    return [torch.frombuffer(b, dtype=t.dtype).view_as(t).copy_(t).detach() for b, t in pairs]
 
 
 @contextlib.contextmanager
@@ -51,15 +49,15 @@ def idle_child() -> Iterator[int]:
 
 
 def seconds(step: Callable[[], object]) -> float:
-    time.sleep(0.02)
+    time.sleep(0.05)
     start = time.perf_counter()
     step()
     return time.perf_counter() - start
 
 
 def measure(name: str, dtype: torch.dtype) -> list[str]:
-    params = workloads.random_parameters(workloads.gpt2(), dtype)
-    hide_from_fork([t for p in params for t in (p, p.grad) if t is not None])
+    weights, grads = (workloads.random_tensors(workloads.gpt2(), dtype, seed) for seed in (0, 1))
+    params = workloads.with_grads(hidden_from_fork(weights), hidden_from_fork(grads))
     count = sum(p.numel() for p in params)
     make = peers.OPTIMIZERS.get(name, hostadam.AdamW)
     make(workloads.random_parameters([(1,)], torch.float32)).step()  # Loads what it loads lazily.
@@ -78,14 +76,14 @@ def measure(name: str, dtype: torch.dtype) -> list[str]:
         step()
     last = proportional_bytes(me) - empty
 
-    added, ratios = [], []
+    added, ratios, later = [], [], []
     for _ in range(FORKS if name == "hostadam" else 3):
         step()
         alone = seconds(step)
         with idle_child() as child:
-            time.sleep(0.1)
             before = proportional_bytes(me, child)
             ratios.append(seconds(step) / alone)
+            later.append(seconds(step) / alone)
             added.append((proportional_bytes(me, child) - before) / last)
     return [
         f"{name}, {dtype}",
@@ -93,6 +91,7 @@ def measure(name: str, dtype: torch.dtype) -> list[str]:
         f"{(last - first) / 2**20:+.1f}",
         f"{statistics.median(added):.1%}",
         f"{statistics.median(ratios):.2f}x",
+        f"{statistics.median(later):.2f}x",
     ]
 
 
@@ -104,7 +103,7 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             rows.append(fresh.submit(measure, *run).result())
     header = ["GPT-2", "bytes a parameter", f"MiB, step 1 to {STEPS}"]
-    harness.print_table([*header, "memory a child adds", "step after a fork"], rows)
+    harness.print_table([*header, "memory a child adds", "first step after", "second"], rows)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ def gpt2() -> Shapes:
 
 def lora() -> Shapes:
     """Rank 8 on seven projections of 32 layers."""
-    return [(8, 4096), (4096, 8)] * 7 * 32
+    pair: Shapes = [(8, 4096), (4096, 8)]
+    return pair * 7 * 32
 
 
 def random_tensors(shapes: Shapes, dtype: torch.dtype, seed: int) -> list[Tensor]:

@@ -135,7 +135,7 @@ std::vector<Pipeline::Chunk> Pipeline::cut_into_chunks(const Round& round,
     }
   }
   // Devices take turns, so that all their links are busy.
-  std::ranges::stable_sort(chunks, {}, &Chunk::begin);
+  std::ranges::sort(chunks, {}, &Chunk::begin);
   return chunks;
 }
 

@@ -112,7 +112,7 @@ double sum_block_squares(const void* data, DType dtype, std::size_t count) {
 }
 
 template <class Isa>
-consteval InstructionSet instruction_set(const char* name) {
+consteval InstructionSet instruction_set(const char* name) noexcept {
   return {name, &update_blocks<Isa>, &sum_block_squares<Isa>};
 }
 

@@ -96,7 +96,7 @@ std::optional<TensorView> TensorReader::read(py::handle object) {
   if (last_api_ == nullptr || last_api_->dltensor_from_py_object_no_sync == nullptr) {
     return std::nullopt;
   }
-  DLTensor tensor{};
+  DLTensor tensor;
   if (last_api_->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     PyErr_Clear();  // The Python layer finds the cause and names the parameter.
     return std::nullopt;

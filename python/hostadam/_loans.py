@@ -25,7 +25,7 @@ class _Loan(NamedTuple):
     def is_current(self) -> bool:
         """False once someone has put another tensor in the state."""
         state, key, weight, alias = self.placement
-        return alias is not None and state.get(key) is alias and alias.shape == weight.shape
+        return alias is not None and alias.shape == weight.shape and state.get(key) is alias
 
 
 class Loans:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from hostadam import _checkpoint, _clipping, _core, _loans, _options, _state
@@ -106,7 +107,7 @@ class Adam(torch.optim.Adam):
             param_group.update(_options.normalized({**self.defaults, **param_group}))
         super().add_param_group(param_group)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. The weights are in place on return."""
         loss = None
@@ -166,7 +167,7 @@ class Adam(torch.optim.Adam):
             group[_checkpoint.FORMAT_KEY] = _checkpoint.FORMAT_VERSION
         return state_dict
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads hostadam's, torch's or DeepSpeed's state onto the host. An error changes nothing.
 

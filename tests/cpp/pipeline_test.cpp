@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
 #include <deque>
+#include <functional>
+#include <map>
 #include <tuple>
 
 #include "cuda/staging_ring.h"
@@ -38,9 +40,7 @@ class Scene {
     std::vector<Sample> expected = before;
     for (int step = 0; step < steps; ++step) Engine().step(updates_of(expected));
     // Last first, since those uploads are the likeliest to be late.
-    for (auto it = weights.rbegin(); it != weights.rend(); ++it) {
-      samples[it->first].weight = it->second.read();
-    }
+    for (const auto& [i, weight] : weights) samples[i].weight = weight.read();
     for (std::size_t i = 0; i < samples.size(); ++i) {
       EXPECT_TRUE(samples[i].has_bits_of(expected[i])) << "tensor " << i;
     }
@@ -50,7 +50,7 @@ class Scene {
   std::vector<Sample> samples;
   std::vector<TensorUpdate> updates;
   std::deque<cuda::Context> contexts;
-  std::map<std::size_t, DeviceBuffer> weights;
+  std::map<std::size_t, DeviceBuffer, std::greater<>> weights;
   std::map<std::size_t, DeviceBuffer> grads;
 };
 

@@ -54,13 +54,13 @@ Call::Call(const char* symbol, Needs needs) : lock_(machine().mutex) {
 CUresult Call::wait(const Marker& marker) {
   const Marker own = marker;  // NOLINT(performance-unnecessary-copy-initialization): unlocked next
   lock_.unlock();
-  own.wait();
+  std::this_thread::sleep_until(own.get());
   return CUDA_SUCCESS;
 }
 
 CUresult Call::spend(double cpu_us) {
   lock_.unlock();
-  const auto end = Clock::now() + microseconds(cpu_us);
+  const auto end = entered_ + microseconds(cpu_us);
   while (Clock::now() < end) {
   }
   return CUDA_SUCCESS;

@@ -85,11 +85,12 @@ class Call {
   Call(const char* symbol, Needs needs);
 
   [[nodiscard]] CUresult refusal() const { return refusal_; }
-  /// Both release the lock.
+  /// Both release the lock. The second spins until the whole call has taken `cpu_us`.
   CUresult wait(const Marker& marker);
   CUresult spend(double cpu_us);
 
  private:
+  Clock::time_point entered_ = Clock::now();
   std::unique_lock<std::mutex> lock_;
   CUresult refusal_ = CUDA_SUCCESS;
 };

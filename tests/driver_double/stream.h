@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -11,7 +12,7 @@
 namespace driver_double {
 
 using Clock = std::chrono::steady_clock;
-/// A point in a stream. It becomes ready, with its simulated time, when the stream passes it.
+/// A point in a stream. Its value, once known, is the time at which the stream passes it.
 using Marker = std::shared_future<Clock::time_point>;
 
 Clock::duration microseconds(double count);
@@ -28,18 +29,20 @@ class Stream {
 
   /// `effect`, if any, happens at the end of `duration`.
   void run(Clock::duration duration, std::function<void()> effect);
-  void wait_for(Marker marker);
+  void wait_for(const Marker& marker);
   Marker mark();
-  [[nodiscard]] std::size_t queued();
+  [[nodiscard]] std::size_t queued() const { return unfinished_; }
 
  private:
-  void push(std::function<void()> operation);
+  /// An idle stream leaves an `instant` operation to its caller. When copies move no bytes, the
+  /// worker thus never wakes, and takes no core from the update.
+  void submit(bool instant, std::function<void()> operation);
   void work();
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> operations_;
-  std::size_t unfinished_copies_ = 0;
+  std::atomic<std::size_t> unfinished_ = 0;
   bool closing_ = false;
   Clock::time_point simulated_now_;
   std::thread worker_;

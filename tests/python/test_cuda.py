@@ -48,7 +48,7 @@ def test_late_gradients_on_a_side_stream_freed_at_once(request, to_gpu):
             for host, device in pairs:
                 host.grad = torch.randn_like(host)
                 device.grad = to_gpu(torch.full_like(host, float("nan")))
-            for host, device in pairs:
+            for host, device in reversed(pairs):
                 copy_late(device.grad, host.grad)
             racing.step()
             racing.zero_grad()
