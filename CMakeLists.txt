@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.25)
 project(hostadam LANGUAGES CXX)
 
 option(HOSTADAM_KERNEL_ONLY "Build the kernel alone, which needs neither oneTBB nor cuda.h" OFF)
-option(HOSTADAM_DEVELOP "Also build the tests and benchmark helpers; warnings become errors" OFF)
+option(HOSTADAM_DEVELOP "Also build the tests and benchmark helpers" OFF)
+option(HOSTADAM_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|aarch64)$")
   message(FATAL_ERROR "hostadam runs on Linux, on x86-64 and aarch64; "
@@ -22,7 +23,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(third_party/dependencies.cmake)
 
-add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${HOSTADAM_DEVELOP}>:-Werror>)
+add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${HOSTADAM_WERROR}>:-Werror>)
 add_subdirectory(csrc)
 
 if(HOSTADAM_DEVELOP)

@@ -31,7 +31,7 @@ bool find(void* library, Function<Pointer>& function) {
 }
 
 Driver open_driver() {
-  const char* path = std::getenv("HOSTADAM_CUDA_DRIVER");  // NOLINT(concurrency-mt-unsafe)
+  const char* path = secure_getenv("HOSTADAM_CUDA_DRIVER");
   void* library = dlopen(path != nullptr && *path != '\0' ? path : "libcuda.so.1", RTLD_NOW);
   if (library == nullptr) {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread

@@ -18,7 +18,7 @@ namespace hostadam::testing {
 template <class Pointer>
 Pointer driver_symbol(const char* name) {
   cuda::driver();
-  const char* path = std::getenv("HOSTADAM_CUDA_DRIVER");  // NOLINT(concurrency-mt-unsafe)
+  const char* path = secure_getenv("HOSTADAM_CUDA_DRIVER");
   void* library = dlopen(path != nullptr ? path : "libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   return reinterpret_cast<Pointer>(dlsym(library, name));
 }

@@ -31,6 +31,7 @@ def aarch64_build():
         "Python_EXECUTABLE": sys.executable,
         "HOSTADAM_KERNEL_ONLY": "ON",
         "HOSTADAM_DEVELOP": "ON",
+        "HOSTADAM_WERROR": "ON",
     }
     defines = [f"-D{name}={value}" for name, value in options.items()]
     subprocess.run(["cmake", "-GNinja", "-S", ROOT, "-B", AARCH64, *defines], check=True)
