@@ -156,7 +156,7 @@ void Pipeline::stream_chunks(std::vector<Chunk>& chunks, bool& wrote) {
     const Chunk& chunk = chunks[k];
     chunk.downloaded->synchronize();
     wrote = true;
-    // This thread recycles the previous slot while the workers begin on this one.
+    // One thread recycles the previous slot while the others begin on this one.
     const auto recycle = [&] {
       if (k == 0) return;
       upload(k - 1);

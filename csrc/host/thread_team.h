@@ -2,8 +2,8 @@
 
 #include <oneapi/tbb/blocked_range.h>
 #include <oneapi/tbb/parallel_for.h>
+#include <oneapi/tbb/parallel_invoke.h>
 #include <oneapi/tbb/task_arena.h>
-#include <oneapi/tbb/task_group.h>
 
 #include <cstddef>
 #include <memory>
@@ -35,7 +35,7 @@ class ThreadTeam {
     }
   }
 
-  /// The same, but the caller runs `errand` while the workers begin, and then joins them.
+  /// The same, but one thread runs `errand` while the others begin, and then joins them.
   template <class Body, class Errand>
   void for_ranges_after(const Errand& errand, std::size_t count, const Body& body) {
     tbb::task_arena* arena = count > 1 ? started_arena() : nullptr;
@@ -44,11 +44,8 @@ class ThreadTeam {
       body(std::size_t{0}, count);
       return;
     }
-    arena->execute([&] {
-      tbb::task_group group;
-      group.run([&] { spread(count, body); });
-      group.run_and_wait(errand);
-    });
+    // Not a task_group, which needs a symbol that an older oneTBB in the process would lack.
+    arena->execute([&] { tbb::parallel_invoke([&] { spread(count, body); }, errand); });
   }
 
  private:

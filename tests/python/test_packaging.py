@@ -6,6 +6,8 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+from twins import run_python
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -33,3 +35,14 @@ def test_an_isolated_build_runs_with_an_empty_path(tmp_path):
     # -S keeps the editable install's import hook out.
     environment = {"PATH": "", "PYTHONPATH": f"{site}:{sysconfig.get_path('platlib')}"}
     subprocess.run([sys.executable, "-S", "-c", code, site], env=environment, cwd=site, check=True)
+
+
+def test_runs_on_the_older_tbb_of_a_process_that_loaded_one_first():
+    (older,) = Path("/usr/lib").glob("*/libtbb.so.12")
+    code = """
+        import torch
+        from twins import Twins
+        Twins(torch.clone, shapes=[(1 << 20,)]).train()
+        assert "hostadam/lib/libtbb" not in open("/proc/self/maps").read()
+    """
+    run_python(code, LD_PRELOAD=str(older))
