@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <xsimd/xsimd.hpp>
 
-#include "hostadam/kernel.h"
+#include "kernel/instruction_set.h"
 
 namespace hostadam {
 
@@ -19,16 +19,14 @@ using Floats = xsimd::batch<float, typename Isa::Arch>;
 template <class Isa>
 using Bits = xsimd::batch<std::uint32_t, typename Isa::Arch>;
 
-/// Far enough ahead to cover the latency of memory, near enough that every array fits in L1.
-inline constexpr std::size_t kPrefetchElements = 1024;
 inline constexpr std::size_t kCacheLineBytes = 64;
 
-/// Requests the cache lines that `count` elements will need kPrefetchElements from now.
-template <class Isa, std::size_t count, class T>
-void prefetch_ahead(const T* data) {
+/// Requests the cache lines of the block that starts `distance` elements after `data`.
+template <class Isa, std::size_t distance, class T>
+void prefetch_block(const T* data) {
   // An integer, since the address may lie past the array; a prefetch never faults.
-  const auto ahead = reinterpret_cast<std::uintptr_t>(data) + (kPrefetchElements * sizeof(T));
-  for (std::size_t byte = 0; byte < count * sizeof(T); byte += kCacheLineBytes) {
+  const auto ahead = reinterpret_cast<std::uintptr_t>(data) + (distance * sizeof(T));
+  for (std::size_t byte = 0; byte < kBlockElements * sizeof(T); byte += kCacheLineBytes) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
   }

@@ -37,10 +37,10 @@ template <class Isa, class GradFormat, class Weight>
 
   for (std::size_t block = 0; block < spans.count; block += kBlockElements) {
     weight.prefetch(block);
-    prefetch_ahead<Isa, kBlockElements>(grad + block);
-    prefetch_ahead<Isa, kBlockElements>(spans.exp_avg + block);
-    prefetch_ahead<Isa, kBlockElements>(spans.exp_avg_sq + block);
-    if (amsgrad) prefetch_ahead<Isa, kBlockElements>(spans.max_exp_avg_sq + block);
+    prefetch_block<Isa, Weight::kAhead>(grad + block);
+    prefetch_block<Isa, Weight::kAhead>(spans.exp_avg + block);
+    prefetch_block<Isa, Weight::kAhead>(spans.exp_avg_sq + block);
+    if (amsgrad) prefetch_block<Isa, Weight::kAhead>(spans.max_exp_avg_sq + block);
 
     for (std::size_t lane = 0; lane < kBlockElements; lane += V::size) {
       const std::size_t i = block + lane;
@@ -79,6 +79,7 @@ void update_blocks(const Spans& spans, const Coefficients& coefficients) {
 template <class Isa, class Format>
 [[gnu::flatten]] double squares_loop(const typename Format::Stored* data, std::size_t count) {
   using V = Floats<Isa>;
+  constexpr std::size_t kAhead = 2048;
   constexpr std::size_t kVectors = kBlockElements / V::size;
   // Each fp32 lane takes 128 terms before it is added to its double.
   constexpr std::size_t kRunElements = 128 * kBlockElements;
@@ -89,7 +90,7 @@ template <class Isa, class Format>
     V sums[kVectors];
     for (V& sum : sums) sum = V(0.0F);
     for (std::size_t block = run; block < end; block += kBlockElements) {
-      prefetch_ahead<Isa, kBlockElements>(data + block);
+      prefetch_block<Isa, kAhead>(data + block);
       for (std::size_t k = 0; k < kVectors; ++k) {
         const V value = Format::load(data + block + (k * V::size));
         sums[k] += value * value;

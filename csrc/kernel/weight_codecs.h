@@ -2,6 +2,8 @@
 
 // How a model's weight and the host's extra state together hold an fp32 value. The model's weight
 // is the truth: whatever was written to it since the last step survives a load.
+//
+// kAhead is how many elements ahead the loop prefetches all its arrays, tuned on Zen 5.
 
 #include <cstddef>
 #include <cstdint>
@@ -14,9 +16,11 @@ namespace hostadam {
 
 template <class Isa>
 struct PlainWeight {
+  static constexpr std::size_t kAhead = 384;
+
   explicit PlainWeight(const Spans& spans) : weight(static_cast<float*>(spans.weight)) {}
 
-  void prefetch(std::size_t i) const { prefetch_ahead<Isa, kBlockElements>(weight + i); }
+  void prefetch(std::size_t i) const { prefetch_block<Isa, kAhead>(weight + i); }
   [[nodiscard]] Floats<Isa> load(std::size_t i) const {
     return Float32Format<Isa>::load(weight + i);
   }
@@ -31,13 +35,15 @@ struct PlainWeight {
 /// zero, because ties to even would need a 65,537th remainder.
 template <class Isa>
 struct SplitWeight {
+  static constexpr std::size_t kAhead = 512;
+
   explicit SplitWeight(const Spans& spans)
       : weight(static_cast<std::uint16_t*>(spans.weight)),
         remainder(reinterpret_cast<std::uint16_t*>(spans.remainder)) {}
 
   void prefetch(std::size_t i) const {
-    prefetch_ahead<Isa, kBlockElements>(weight + i);
-    prefetch_ahead<Isa, kBlockElements>(remainder + i);
+    prefetch_block<Isa, kAhead>(weight + i);
+    prefetch_block<Isa, kAhead>(remainder + i);
   }
 
   [[nodiscard]] Floats<Isa> load(std::size_t i) const {
@@ -65,12 +71,14 @@ struct SplitWeight {
 /// A full fp32 master, which counts only where it still rounds to the weight.
 template <class Isa, class Format>
 struct MasteredWeight {
+  static constexpr std::size_t kAhead = 512;
+
   explicit MasteredWeight(const Spans& spans)
       : weight(static_cast<std::uint16_t*>(spans.weight)), master(spans.master) {}
 
   void prefetch(std::size_t i) const {
-    prefetch_ahead<Isa, kBlockElements>(weight + i);
-    prefetch_ahead<Isa, kBlockElements>(master + i);
+    prefetch_block<Isa, kAhead>(weight + i);
+    prefetch_block<Isa, kAhead>(master + i);
   }
 
   [[nodiscard]] Floats<Isa> load(std::size_t i) const {
