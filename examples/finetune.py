@@ -4,29 +4,22 @@ import argparse
 import resource
 import statistics
 import time
-from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
 from tqdm import trange
 
 import hostadam
+from help_text import CONTEXT, causal_lm, tokens_for
 from small_gpt import GPT, loss_of
-
-TEXT = "\n".join(topics.values())
-CONTEXT = 64
 
 
 def from_scratch() -> tuple[nn.Module, Tensor]:
-    model = GPT(vocabulary=256, context=CONTEXT, width=192, layers=4)
-    return model, torch.tensor(list(TEXT.encode()))
+    return GPT(vocabulary=256, context=CONTEXT, width=192, layers=4), tokens_for(None)
 
 
 def pretrained(name: str) -> tuple[nn.Module, Tensor]:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    tokens = AutoTokenizer.from_pretrained(name)(TEXT, verbose=False).input_ids
-    return AutoModelForCausalLM.from_pretrained(name), torch.tensor(tokens)
+    return causal_lm(name), tokens_for(name)
 
 
 def positive(text: str) -> int:

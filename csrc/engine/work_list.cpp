@@ -49,6 +49,10 @@ std::vector<Round> plan_rounds(std::span<const TensorUpdate> tensors, double gra
     const TensorUpdate& tensor = tensors[i];
     try {
       tensor.spans.validate();
+      if (tensor.location.device != Location::kHost &&
+          (tensor.spans.copy != nullptr || tensor.spans.clear_grad)) {
+        throw std::invalid_argument("copy and clear_grad are for tensors on the host");
+      }
       // Neighbours nearly always agree, and two pow() calls cost as much as a small tensor.
       if (i == 0 || tensor.step != tensors[i - 1].step ||
           tensor.options != tensors[i - 1].options) {

@@ -1,5 +1,6 @@
 // Runs the vector loops over any length: a tail is padded to a block and takes the same code.
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <stdexcept>
@@ -12,7 +13,9 @@ namespace hostadam {
 namespace {
 
 using PaddedBlock = std::array<float, kBlockElements>;
-constexpr std::size_t kMostArrays = 7;
+constexpr std::size_t kMostArrays = 6;
+/// A gradient is cleared in runs this short, while it is still in L1.
+constexpr std::size_t kClearElements = 256;
 
 // The moments of unused embedding rows decay into subnormals, which many CPUs handle a hundred
 // times slower. A flushed second moment moves the denominator by about 1e-19: nothing beside a
@@ -32,6 +35,7 @@ void for_each_array(Spans& spans, const Visit& visit) {
   if_present(spans.max_exp_avg_sq, sizeof(float));
   if_present(spans.remainder, sizeof(std::int16_t));
   if_present(spans.master, sizeof(float));
+  if_present(spans.copy, element_bytes(spans.copy_dtype));
 }
 
 void update_tail(const InstructionSet& set, Spans tail, const Coefficients& coefficients) {
@@ -50,6 +54,15 @@ void update_tail(const InstructionSet& set, Spans tail, const Coefficients& coef
     if constexpr (!std::is_const_v<T>) std::memcpy(pointer, &blocks[next], tail.count * width);
     ++next;
   });
+}
+
+void update_any_length(const InstructionSet& set, const Spans& spans,
+                       const Coefficients& coefficients) {
+  const std::size_t tail = spans.count % kBlockElements;
+  Spans body = spans;
+  body.count -= tail;
+  set.update_blocks(body, coefficients);
+  if (tail != 0) update_tail(set, spans.slice(body.count, tail), coefficients);
 }
 
 }  // namespace
@@ -76,6 +89,9 @@ void Spans::validate() const {
   if (weight_dtype == DType::Float32 && (split || mastered)) {
     throw std::invalid_argument("an fp32 weight takes neither a remainder nor a master");
   }
+  if (weight_dtype != DType::Float32 && copy != nullptr) {
+    throw std::invalid_argument("only an fp32 weight takes a copy");
+  }
   if (weight_dtype == DType::BFloat16 && split == mastered) {
     throw std::invalid_argument("a bf16 weight needs either a remainder or a master");
   }
@@ -86,11 +102,15 @@ void Spans::validate() const {
 
 void Kernel::update(const Spans& spans, const Coefficients& coefficients) const {
   const ScopedFloatMode mode(coefficients.eps >= kSmallestEpsToFlush);
-  const std::size_t tail = spans.count % kBlockElements;
-  Spans body = spans;
-  body.count -= tail;
-  set_->update_blocks(body, coefficients);
-  if (tail != 0) update_tail(*set_, spans.slice(body.count, tail), coefficients);
+  if (!spans.clear_grad) {
+    update_any_length(*set_, spans, coefficients);
+    return;
+  }
+  for (std::size_t done = 0; done < spans.count; done += kClearElements) {
+    const Spans run = spans.slice(done, std::min(kClearElements, spans.count - done));
+    update_any_length(*set_, run, coefficients);
+    std::memset(const_cast<void*>(run.grad), 0, run.count * element_bytes(run.grad_dtype));
+  }
 }
 
 double Kernel::sum_of_squares(const void* data, DType dtype, std::size_t count) const {

@@ -31,6 +31,23 @@ struct PlainWeight {
   float* weight;
 };
 
+template <class Isa, class Format>
+struct CopiedWeight : PlainWeight<Isa> {
+  explicit CopiedWeight(const Spans& spans)
+      : PlainWeight<Isa>(spans), copy(static_cast<typename Format::Stored*>(spans.copy)) {}
+
+  void prefetch(std::size_t i) const {
+    PlainWeight<Isa>::prefetch(i);
+    prefetch_block<Isa, PlainWeight<Isa>::kAhead>(copy + i);
+  }
+  void store(std::size_t i, Floats<Isa> value) const {
+    PlainWeight<Isa>::store(i, value);
+    Format::store(copy + i, value);
+  }
+
+  typename Format::Stored* copy;
+};
+
 /// The fp32 bit pattern is (weight << 16) + remainder, the remainder signed. Ties round away from
 /// zero, because ties to even would need a 65,537th remainder.
 template <class Isa>
@@ -102,7 +119,10 @@ struct MasteredWeight {
 /// Calls `body` with the codec that `spans` calls for.
 template <class Isa, class Body>
 void with_weight_codec(const Spans& spans, const Body& body) {
-  if (spans.weight_dtype == DType::Float32) {
+  if (spans.copy != nullptr) {
+    with_format<Isa>(spans.copy_dtype,
+                     [&]<class Format>(Format) { body(CopiedWeight<Isa, Format>(spans)); });
+  } else if (spans.weight_dtype == DType::Float32) {
     body(PlainWeight<Isa>(spans));
   } else if (spans.weight_dtype == DType::Float16) {
     body(MasteredWeight<Isa, Float16Format<Isa>>(spans));

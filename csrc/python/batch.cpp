@@ -17,7 +17,8 @@ Batch::Entry Batch::look_up(py::handle weight, py::handle grad, py::handle state
   const auto get = [&](const py::str& key) {
     return own(PyDict_Check(state.ptr()) ? PyDict_GetItem(state.ptr(), key.ptr()) : nullptr);
   };
-  return {.weight = own(weight),
+  return {.state = own(state),
+          .weight = own(weight),
           .grad = own(grad),
           .step = get(step_),
           .exp_avg = get(exp_avg_),
@@ -62,15 +63,20 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad) {
       return false;
   }
 
-  const auto step = reader_.read(entry.step);
-  if (!step || !step->has_type(kDLFloat, 32) || step->device() != Location::kHost ||
-      step->count() != 1) {
-    return false;
+  double steps = -1;
+  decltype(counters_)::value_type counter = entry.state;
+  if (entry.step && PyLong_CheckExact(entry.step.ptr())) {
+    int overflow = 0;
+    steps = static_cast<double>(PyLong_AsLongLongAndOverflow(entry.step.ptr(), &overflow));
+  } else if (const auto step = reader_.read(entry.step); step && step->has_type(kDLFloat, 32) &&
+                                                         step->device() == Location::kHost &&
+                                                         step->count() == 1) {
+    counter = static_cast<float*>(step->data());
+    steps = *std::get<float*>(counter);
   }
-  auto* counter = static_cast<float*>(step->data());
-  const bool is_count = *counter >= 0.0F && *counter < 0x1p62F;
+  const bool is_count = steps >= 0 && steps < 0x1p62;
   if (!is_count) return false;
-  update.step = static_cast<std::int64_t>(*counter) + 1;
+  update.step = static_cast<std::int64_t>(steps) + 1;
 
   // DLPack drops the bit that marks a lazily negated view. torch makes those only from the
   // imaginary parts of complex tensors, which have gaps unless there is a single element.
@@ -103,11 +109,44 @@ std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& gra
 }
 
 void Batch::run(Engine& engine, double grad_multiplier) {
-  const py::gil_scoped_release release;
-  engine.step(updates_, grad_multiplier);
-  for (std::size_t i = 0; i < updates_.size(); ++i) {
-    *counters_[i] = static_cast<float>(updates_[i].step);
+  {
+    const py::gil_scoped_release release;
+    engine.step(updates_, grad_multiplier);
   }
+  advance();
+}
+
+void Batch::run_piece(Engine& engine, double grad_multiplier, std::size_t index, std::size_t start,
+                      py::handle copy, bool clear_grad) {
+  TensorUpdate piece = updates_.at(index);
+  const auto view = reader_.read(copy);
+  const auto dtype = view ? view->float_dtype() : std::nullopt;
+  if (!view || !dtype || !view->is_dense() || view->device() != Location::kHost ||
+      start + view->count() > piece.spans.count) {
+    throw py::value_error("a weight's copy must be a contiguous CPU tensor of floats that fits it");
+  }
+  piece.spans = piece.spans.slice(start, view->count());
+  piece.spans.copy = view->data();
+  piece.spans.copy_dtype = *dtype;
+  piece.spans.clear_grad = clear_grad;
+  const py::gil_scoped_release release;
+  engine.step({&piece, 1}, grad_multiplier);
+}
+
+void Batch::advance() {
+  for (std::size_t i = 0; i < updates_.size(); ++i) {
+    if (float* const* value = std::get_if<float*>(&counters_[i])) {
+      **value = static_cast<float>(updates_[i].step);
+    } else {
+      std::get<py::handle>(counters_[i])[step_] = updates_[i].step;
+    }
+  }
+}
+
+std::size_t Batch::elements() const {
+  std::size_t total = 0;
+  for (const TensorUpdate& update : updates_) total += update.spans.count;
+  return total;
 }
 
 std::pair<py::list, py::list> with_gradients(const py::iterable& params) {

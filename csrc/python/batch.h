@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <optional>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "hostadam/engine.h"
@@ -21,13 +22,21 @@ class Batch {
   std::vector<std::size_t> add(const pybind11::list& weights, const pybind11::list& grads,
                                const pybind11::list& states, const Options& options, bool amsgrad);
 
-  /// Steps without the GIL, then advances each `step`.
+  /// Steps every tensor without the GIL, then calls advance().
   void run(Engine& engine, double grad_multiplier);
+  /// Steps the part of tensor `index` that begins at `start` and is as long as `copy`, which
+  /// receives the new weights too.
+  void run_piece(Engine& engine, double grad_multiplier, std::size_t index, std::size_t start,
+                 pybind11::handle copy, bool clear_grad);
+  /// Counts the step in each tensor's state.
+  void advance();
+  [[nodiscard]] std::size_t elements() const;
 
  private:
   /// One parameter's tensors. What its state lacks is null.
   struct Entry {
-    pybind11::object weight, grad, step, exp_avg, exp_avg_sq, max_exp_avg_sq, master, remainder;
+    pybind11::object state, weight, grad, step, exp_avg, exp_avg_sq, max_exp_avg_sq, master,
+        remainder;
 
     [[nodiscard]] std::array<pybind11::handle, 8> all() const {
       return {weight, grad, step, exp_avg, exp_avg_sq, max_exp_avg_sq, master, remainder};
@@ -41,7 +50,8 @@ class Batch {
   TensorReader reader_;
   std::vector<Entry> entries_;
   std::vector<TensorUpdate> updates_;
-  std::vector<float*> counters_;
+  /// The value of a `step` tensor, or else the state that holds an int, as DeepSpeed's do.
+  std::vector<std::variant<float*, pybind11::handle>> counters_;
 
   pybind11::str step_{"step"};
   pybind11::str exp_avg_{"exp_avg"};

@@ -51,7 +51,10 @@ void bind_engine(py::module_& module) {
   py::class_<Batch>(module, "Batch")
       .def(py::init())
       .def("add", &Batch::add)
-      .def("run", &Batch::run);
+      .def("run", &Batch::run)
+      .def("run_piece", &Batch::run_piece)
+      .def("advance", &Batch::advance)
+      .def_property_readonly("elements", &Batch::elements);
 
   module.def("with_gradients", &with_gradients);
   module.def("available_isas", &Kernel::available);

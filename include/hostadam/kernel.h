@@ -60,6 +60,12 @@ struct Spans {
   /// Both may start as zeros.
   std::int16_t* remainder = nullptr;
   float* master = nullptr;
+  /// For a caller that keeps an fp32 master as `weight`: also receives the new weights, rounded as
+  /// torch's cast rounds them.
+  void* copy = nullptr;
+  DType copy_dtype = DType::BFloat16;
+  /// Overwrites `grad` with zeros once it has been read.
+  bool clear_grad = false;
 
   [[nodiscard]] Spans slice(std::size_t offset, std::size_t length) const;
   /// Throws std::invalid_argument if an array is missing or does not suit the weight's dtype.

@@ -1,5 +1,9 @@
 """Adam and AdamW for PyTorch with the optimizer state in host RAM."""
 
+from hostadam import _integrations, deepspeed
 from hostadam._optimizer import Adam, AdamW
+from hostadam._stock import DeepSpeedCPUAdam, FusedAdam
 
-__all__ = ["Adam", "AdamW"]
+__all__ = ["Adam", "AdamW", "DeepSpeedCPUAdam", "FusedAdam", "deepspeed"]
+
+_integrations.install()

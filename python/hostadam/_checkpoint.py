@@ -7,20 +7,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from hostadam import _core, _options, _state, _tensors
+from hostadam import _options, _shards, _state, _tensors
 from hostadam._loans import Loans
 from hostadam._options import Group
 
 FORMAT_KEY = "hostadam_format"
 FORMAT_VERSION = 1
+_DECAY_MODE = "decoupled_weight_decay"
 
 
 @dataclass
 class Loaded:
     """A checked state dict. Its `placements` have yet to be copied."""
 
+    int_steps: bool
     groups: list[Group] = field(default_factory=list)
     state: defaultdict[Any, Any] = field(default_factory=lambda: defaultdict(dict))
     placements: list[_state.Placement] = field(default_factory=list)
@@ -31,20 +34,36 @@ class Loaded:
         state = self.state[param] = {k: v for k, v in saved.items() if k not in own_keys}
         if not saved:
             return
-        state["step"] = _state.counter(saved["step"])
+        state["step"] = _state.counter(saved["step"], self.int_steps, param)
         for key in _state.array_keys(param, saved, amsgrad=True):
             if key not in saved:
                 continue
             source = _state.source_of(saved, key)
-            usable = source is not None and _state.is_usable(source, key, param)
-            pooled = source is not None and _core.is_pooled(source.data_ptr())
-            if usable and pooled and source is live.get(key):
-                state[key] = source
-            # Neither an inference tensor nor another hostadam optimizer's would show a later write.
-            elif source is not None and usable and not pooled and not source.is_inference():
-                self.loans.borrow(state, key, param, source)
-            else:
+            if source is None or not _state.is_usable(source, key, param):
                 self.placements.append(_state.Placement(state, key, param, source))
+            elif _state.is_pooled(source) and _is_same_memory(source, live.get(key)):
+                state[key] = live[key]
+            # Neither an inference tensor nor another hostadam optimizer's would show a later write.
+            elif _state.is_pooled(source) or source.is_inference():
+                self.placements.append(_state.Placement(state, key, param, source))
+            else:
+                self.loans.borrow(state, key, param, source)
+
+
+def _is_same_memory(a: Tensor, b: Any) -> bool:
+    return isinstance(b, Tensor) and _shards.local(a).is_set_to(_shards.local(b))
+
+
+def mark(saved_groups: list[Group], live_groups: list[Group]) -> None:
+    """In the groups, since frameworks that reshape a state dict drop unknown top-level keys."""
+    for saved, live in zip(saved_groups, live_groups, strict=False):
+        # A distributed load demands every key that a save would write. Sharded fp32 state is
+        # exactly torch's, and goes unmarked so that torch's checkpoints load.
+        params = live["params"]
+        if not params or not all(
+            _shards.is_sharded(p) and p.dtype == torch.float32 for p in params
+        ):
+            saved[FORMAT_KEY] = FORMAT_VERSION
 
 
 def _check_version(saved: Group) -> None:
@@ -60,10 +79,11 @@ def _is_deepspeeds(saved: Group) -> bool:
     return "bias_correction" in saved and "maximize" not in saved
 
 
-def _merged_group(saved: Group, live: Group, defaults: Group, force_decoupled: bool) -> Group:
+def _merged_group(saved: Group, live: Group, defaults: Group, keep_decay_mode: bool) -> Group:
     settings = {k: copy.deepcopy(v) for k, v in saved.items() if k not in ("params", FORMAT_KEY)}
+    mode = live[_DECAY_MODE]
     # A checkpoint without these keys was trained without them, whatever this optimizer was given.
-    group = {**defaults, "amsgrad": False, "maximize": False, **settings}
+    group = {**defaults, "amsgrad": False, "maximize": False, _DECAY_MODE: mode, **settings}
     group.update(params=live["params"], capturable=False, differentiable=False)
     if "param_names" in live:
         group.setdefault("param_names", live["param_names"])
@@ -74,12 +94,13 @@ def _merged_group(saved: Group, live: Group, defaults: Group, force_decoupled: b
     group = _options.normalized({**group, "lr": abs(_options.number("lr", lr))})
     group["lr"] = lr if isinstance(lr, Tensor) else _options.number("lr", lr)
 
-    if force_decoupled and not group["decoupled_weight_decay"]:
-        group["decoupled_weight_decay"] = True
+    if keep_decay_mode and group[_DECAY_MODE] != mode:
+        group[_DECAY_MODE] = mode
         if group["weight_decay"] != 0:
+            was, now = ("L2", "decoupled") if mode else ("decoupled", "L2")
             warnings.warn(
-                "hostadam: the checkpoint used Adam's L2 decay, and AdamW continues with "
-                "decoupled decay; load it into hostadam.Adam to keep the former",
+                f"hostadam: the checkpoint used {was} decay, and this optimizer continues with "
+                f"{now} decay; load it into hostadam.Adam to keep the former",
                 stacklevel=1,
             )
     return group
@@ -87,10 +108,10 @@ def _merged_group(saved: Group, live: Group, defaults: Group, force_decoupled: b
 
 def _repair_fused_adam_steps(states: list[_state.State]) -> None:
     """FusedAdam advances only the counter of a group's last parameter, and uses it for them all."""
-    steps = max((float(state["step"]) for state in states), default=0.0)
+    steps = max((int(state["step"]) for state in states), default=0)
     for state in states:
-        if float(state["step"]) == 0:
-            state["step"].fill_(steps)
+        if state["step"] == 0:
+            state["step"] += steps
 
 
 def read(
@@ -98,7 +119,8 @@ def read(
     live_groups: list[Group],
     live_state: Mapping[Tensor, Any],
     defaults: Group,
-    force_decoupled: bool,
+    keep_decay_mode: bool,
+    int_steps: bool,
 ) -> Loaded:
     """Checks all of `state_dict` against the optimizer, changing neither. Raises ValueError."""
     saved_groups, saved_state = state_dict.get("param_groups"), state_dict.get("state")
@@ -113,7 +135,7 @@ def read(
             f"where the optimizer has {len(live_groups)}"
         )
 
-    loaded = Loaded()
+    loaded = Loaded(int_steps)
     unclaimed = dict(saved_state)
     for index, (saved, live) in enumerate(zip(saved_groups, live_groups, strict=True)):
         if not isinstance(saved, dict) or not isinstance(saved.get("params"), list | tuple):
@@ -125,7 +147,7 @@ def read(
                 f"optimizer's group: group {index} has {len(saved['params'])} parameters, "
                 f"not {len(live['params'])}"
             )
-        loaded.groups.append(_merged_group(saved, live, defaults, force_decoupled))
+        loaded.groups.append(_merged_group(saved, live, defaults, keep_decay_mode))
 
         for key, param in zip(saved["params"], live["params"], strict=True):
             if key not in unclaimed:

@@ -2,22 +2,18 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hostadam import _core
+from hostadam import _core, _shards
 
 
-def global_norm(grads: list[Tensor], engine: _core.Engine) -> float:
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        raise RuntimeError(
-            "hostadam: max_grad_norm cannot tell whether several ranks hold replicas or shards; "
-            "leave it None and use your framework's gradient clipping"
-        )
-
-    sums = engine.sums_of_squares(grads)
+def _squared_norms(grads: list[Tensor], engine: _core.Engine) -> list[float]:
+    sums: list[Any] = engine.sums_of_squares(grads)
     elsewhere: defaultdict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
     for i, total in enumerate(sums):
         if total is None:
@@ -28,10 +24,66 @@ def global_norm(grads: list[Tensor], engine: _core.Engine) -> float:
         torch.stack(torch._foreach_norm([grads[i] for i in positions], 2, dtype=torch.float32))
         for positions in elsewhere.values()
     ]
-    squares = [total for total in sums if total is not None]
-    squares += [norm * norm for norms in pending for norm in norms.tolist()]
-    # An exactly rounded sum, so the order of the parameters does not matter.
-    return math.sqrt(math.fsum(squares))
+    for positions, norms in zip(elsewhere.values(), pending, strict=True):
+        for i, norm in zip(positions, norms.tolist(), strict=True):
+            sums[i] = norm * norm
+    return sums
+
+
+class _Ranks:
+    """The ranks that add up the norm, according to `grad_norm_group`."""
+
+    def __init__(self, setting: Any) -> None:
+        self._setting = setting
+        self.group = dist.group.WORLD if setting in (None, "world", "replicated") else setting
+        self.members = set(dist.get_process_group_ranks(self.group))
+        self._mesh_members: dict[int, set[int]] = {}
+
+    def copies(self, param: Tensor) -> int:
+        """How many of them hold the same elements of `param` as this one."""
+        spanned, copies = {dist.get_rank()}, 1
+        if _shards.is_dtensor(param):
+            mesh = param.device_mesh  # type: ignore[attr-defined]
+            if id(mesh) not in self._mesh_members:
+                self._mesh_members[id(mesh)] = set(mesh.mesh.flatten().tolist())
+            spanned = self._mesh_members[id(mesh)]
+            pairs = zip(mesh.shape, param.placements, strict=True)  # type: ignore[attr-defined]
+            copies = math.prod(size for size, placement in pairs if placement.is_replicate())
+
+        if not spanned <= self.members:
+            raise ValueError(
+                f"hostadam: grad_norm_group has the ranks {sorted(self.members)}, but a parameter "
+                f"is spread over {sorted(spanned)}"
+            )
+        if self._setting is None and spanned != self.members:
+            raise ValueError(
+                "hostadam: max_grad_norm cannot tell whether the ranks hold replicas or shards. "
+                "Pass grad_norm_group='replicated' (as under DDP), or 'world' or the process group "
+                "whose ranks each hold another part (as under FSDP1 or pipeline parallelism)"
+            )
+        return copies * (len(self.members) // len(spanned) if self._setting == "replicated" else 1)
+
+
+def global_norm(
+    params: list[Tensor],
+    grads: list[Tensor],
+    all_params: Iterable[Tensor],
+    group_setting: Any,
+    engine: _core.Engine,
+) -> float:
+    """`grads` are this rank's parts of the gradients of `params`. All ranks get one result."""
+    # Sums are exactly rounded, so that the order of parameters and ranks does not matter.
+    squares = _squared_norms(grads, engine)
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return math.sqrt(math.fsum(squares))
+
+    ranks = _Ranks(group_setting)
+    # Also for those without a gradient here, so that no rank waits for one that has raised.
+    copies = {id(param): ranks.copies(param) for param in all_params}
+    parts = [0.0] * len(ranks.members)
+    mine = math.fsum(square / copies[id(p)] for p, square in zip(params, squares, strict=True))
+    dist.all_gather_object(parts, mine, ranks.group)
+    return math.sqrt(math.fsum(parts))
 
 
 def clip_factor(norm: float, max_norm: float) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hostadam import _core, _state
+from hostadam import _core, _shards, _state
 
 CHUNK_BYTES = 64 << 20
 
@@ -34,7 +34,8 @@ class Loans:
 
     def borrow(self, state: _state.State, key: str, weight: Tensor, lender: Tensor) -> None:
         # `.data` counts its versions apart, so that edits to our state are not the lender's.
-        state[key] = lender.data
+        lender = _shards.local(lender)
+        state[key] = _shards.sharded_like(weight, lender.data)
         placement = _state.Placement(state, key, weight, state[key])
         self._open.append(_Loan(placement, lender, lender._version))
 

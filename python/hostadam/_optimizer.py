@@ -10,9 +10,9 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from hostadam import _checkpoint, _clipping, _core, _loans, _options, _state
+from hostadam import _checkpoint, _clipping, _core, _imports, _loans, _options, _state
 from hostadam._runtime import Runtime
-from hostadam._step import Step
+from hostadam._step import Copy, Step
 
 Scalar = float | Tensor
 
@@ -35,7 +35,12 @@ class Adam(torch.optim.Adam):
         num_threads: the most threads for the update; by default, every CPU the process may use.
         max_grad_norm: clips the global norm within the update, leaving `.grad` as it is. A step
             whose norm is not finite is skipped with a warning.
+        grad_norm_group: what the other ranks hold, unless all parameters are DTensors that span
+            them: "replicated", or "world" or a process group whose ranks each hold another part.
     """
+
+    _int_steps = False
+    _keeps_decay_mode = False
 
     def __init__(
         self,
@@ -54,6 +59,7 @@ class Adam(torch.optim.Adam):
         decoupled_weight_decay: bool = False,
         num_threads: int | None = None,
         max_grad_norm: float | None = None,
+        grad_norm_group: Any = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -68,7 +74,8 @@ class Adam(torch.optim.Adam):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
-        self._runtime = Runtime(num_threads, max_grad_norm)
+        _imports.catch_up()
+        self._runtime = Runtime(num_threads, max_grad_norm, grad_norm_group)
         Optimizer.__init__(self, params, _options.normalized(defaults))
 
     @property
@@ -90,6 +97,11 @@ class Adam(torch.optim.Adam):
         return self._runtime.skipped_steps
 
     @property
+    def updated_elements(self) -> int:
+        """How many element updates the kernel has done on this rank: proof that it is in use."""
+        return self._runtime.updated_elements
+
+    @property
     def _step_supports_amp_scaling(self) -> bool:  # type: ignore[override]
         # GradScaler refuses to unscale fp16 gradients, so the kernel does. For other dtypes it
         # must not: Lightning would then refuse to clip, and Accelerate miss skipped steps.
@@ -99,17 +111,41 @@ class Adam(torch.optim.Adam):
             for p in group["params"]
         )
 
+    @property
+    def _counts_in_ints(self) -> bool:
+        return self._int_steps or self._runtime.under_deepspeed
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            for name in ("max_grad_norm", "num_threads"):
-                if name in param_group:
+            for name in ("max_grad_norm", "num_threads", "grad_norm_group"):
+                # ZeroRedundancyOptimizer repeats the constructor's arguments in each group.
+                if name in param_group and param_group[name] != getattr(self._runtime, name):
                     raise ValueError(f"{name} applies to the whole optimizer, not to one group")
             param_group.update(_options.normalized({**self.defaults, **param_group}))
         super().add_param_group(param_group)
 
+    def step(self, closure: Callable[[], Any] | None = None, **folded: Any) -> Any:
+        """Updates every parameter that has a gradient. The weights are in place on return.
+
+        ZeRO-3 passes `grad_scale` and `bf16_copy`, as it does to DeepSpeedCPUAdam.
+        """
+        return self._step(closure, **folded)
+
+    def grad_scale_supported(self) -> bool:
+        """ZeRO-3 asks before it passes `grad_scale`."""
+        return True
+
+    def copy_supported(self) -> bool:
+        """ZeRO-3 asks before it passes `bf16_copy`."""
+        return True
+
     @_disable_dynamo
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient. The weights are in place on return."""
+    def _step(
+        self,
+        closure: Callable[[], Any] | None,
+        grad_scale: float = 1.0,
+        bf16_copy: tuple[Any, ...] | None = None,
+    ) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -119,11 +155,16 @@ class Adam(torch.optim.Adam):
         with runtime.exclusive(bool(self.state)), torch.no_grad():
             runtime.check_intact()
             runtime.loans.settle(runtime.engine)
+            copy = None if bf16_copy is None else Copy(*bf16_copy)
+            if runtime.folded is not None:
+                grad_scale, copy = runtime.folded
             step = Step(self.param_groups, self.state)
-            multiplier = self._grad_multiplier(step)
+            multiplier = self._grad_multiplier(step, grad_scale)
             if multiplier is not None:
                 try:
-                    step.run(runtime.engine, multiplier)
+                    runtime.updated_elements += step.run(
+                        runtime.engine, multiplier, self._counts_in_ints, copy
+                    )
                 except _core.PartialStep as error:
                     runtime.failure = str(error)
                     raise
@@ -131,17 +172,21 @@ class Adam(torch.optim.Adam):
             warnings.warn(f"hostadam: {message}", RuntimeWarning, stacklevel=1)
         return loss
 
-    def _grad_multiplier(self, step: Step) -> float | None:
+    def _grad_multiplier(self, step: Step, multiplier: float) -> float | None:
         """Loss scale and clip factor in one, or None to skip the step."""
         runtime = self._runtime
         # GradScaler sets these two attributes for the duration of the call.
         overflowed = bool(getattr(self, "found_inf", False))
         scale = getattr(self, "grad_scale", None)
-        multiplier = 1.0 if scale is None or overflowed else 1.0 / float(scale)
+        if scale is not None and not overflowed:
+            multiplier /= float(scale)
 
         norm = runtime.grad_norm = None
         if runtime.max_grad_norm is not None:
-            norm = _clipping.global_norm(step.grads, runtime.engine) * multiplier
+            params = (p for group in self.param_groups for p in group["params"])
+            norm = abs(multiplier) * _clipping.global_norm(
+                step.params, step.grads, params, runtime.grad_norm_group, runtime.engine
+            )
             runtime.grad_norm = norm
             multiplier *= _clipping.clip_factor(norm, runtime.max_grad_norm)
         if not overflowed and (norm is None or math.isfinite(norm)):
@@ -162,9 +207,7 @@ class Adam(torch.optim.Adam):
         with self._runtime.exclusive(bool(self.state)):
             self._runtime.check_intact()
             state_dict: dict[str, Any] = super().state_dict()
-        # In the groups, since frameworks that reshape a state dict drop unknown top-level keys.
-        for group in state_dict.get("param_groups", ()):
-            group[_checkpoint.FORMAT_KEY] = _checkpoint.FORMAT_VERSION
+        _checkpoint.mark(state_dict.get("param_groups", []), self.param_groups)
         return state_dict
 
     @_disable_dynamo
@@ -182,17 +225,24 @@ class Adam(torch.optim.Adam):
 
         runtime = self._runtime
         with runtime.exclusive(bool(self.state)):
-            is_adamw = isinstance(self, torch.optim.AdamW)
             loaded = _checkpoint.read(
-                state_dict, self.param_groups, self.state, self.defaults, is_adamw
+                state_dict,
+                self.param_groups,
+                self.state,
+                self.defaults,
+                self._keeps_decay_mode,
+                self._counts_in_ints,
             )
             blocks = _state.reserve(loaded.placements)
             # The old state goes before the new pages are touched.
             runtime.failure = "loading a state dict was interrupted"
-            runtime.loans = loaded.loans
+            # DeepSpeed keeps views of loaded state, so there it stays where it was loaded.
+            runtime.loans = _loans.Loans() if runtime.under_deepspeed else loaded.loans
             self.state.clear()
             self.state.update(loaded.state)
-            self.param_groups[:] = loaded.groups
+            for group, settings in zip(self.param_groups, loaded.groups, strict=True):
+                group.clear()
+                group.update(settings)
             _state.fill(loaded.placements, blocks, runtime.engine)
             runtime.failure = None
             if runtime.loans.nbytes <= _loans.CHUNK_BYTES:
@@ -212,14 +262,14 @@ class Adam(torch.optim.Adam):
         for param, entry in self.state.items():
             for key in _state.ARRAY_DTYPES.keys() & entry.keys():
                 value = entry[key]
-                if value.dtype == _state.ARRAY_DTYPES[key] and not _core.is_pooled(
-                    value.data_ptr()
-                ):
+                if value.dtype == _state.ARRAY_DTYPES[key] and not _state.is_pooled(value):
                     self._runtime.loans.borrow(entry, key, param, value)
 
 
 class AdamW(Adam, torch.optim.AdamW):
     """torch.optim.AdamW with its state in host RAM. See `hostadam.Adam`."""
+
+    _keeps_decay_mode = True
 
     def __init__(
         self,
@@ -237,6 +287,7 @@ class AdamW(Adam, torch.optim.AdamW):
         fused: bool | None = None,
         num_threads: int | None = None,
         max_grad_norm: float | None = None,
+        grad_norm_group: Any = None,
     ) -> None:
         super().__init__(
             params,
@@ -253,4 +304,5 @@ class AdamW(Adam, torch.optim.AdamW):
             decoupled_weight_decay=True,
             num_threads=num_threads,
             max_grad_norm=max_grad_norm,
+            grad_norm_group=grad_norm_group,
         )

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from hostadam import _core
@@ -97,6 +98,16 @@ def thread_limit(value: Any) -> int | None:
     if not (count.is_integer() and 1 <= count < 2**31):
         raise ValueError(f"num_threads must be a positive integer or None, but is {value!r}")
     return int(count)
+
+
+def norm_group(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() in ("world", "replicated"):
+        return value.lower()
+    if value is None or isinstance(value, dist.ProcessGroup):
+        return value
+    raise ValueError(
+        f"grad_norm_group must be a process group, 'world' or 'replicated', but is {value!r}"
+    )
 
 
 def norm_limit(value: Any) -> float | None:

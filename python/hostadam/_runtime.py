@@ -5,9 +5,11 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from hostadam import _core, _options
 from hostadam._loans import Loans
+from hostadam._step import Copy
 
 atexit.register(_core.notify_exit)
 
@@ -16,20 +18,27 @@ class Runtime:
     """Kept in one object, because wrappers such as Lightning's run the optimizer's methods on
     themselves: an attribute set there would never reach the optimizer."""
 
-    def __init__(self, num_threads: int | None, max_grad_norm: float | None) -> None:
+    def __init__(
+        self, num_threads: int | None, max_grad_norm: float | None, grad_norm_group: Any
+    ) -> None:
         self.num_threads = _options.thread_limit(num_threads)
         self.max_grad_norm = _options.norm_limit(max_grad_norm)
+        self.grad_norm_group = _options.norm_group(grad_norm_group)
         self.engine = _core.Engine(self.num_threads or 0)
         self.loans = Loans()
         self.grad_norm: float | None = None
         self.skipped_steps = 0
+        self.updated_elements = 0
+        self.under_deepspeed = False
+        # A gradient multiplier and a copy, for a step that DeepSpeed calls with no arguments.
+        self.folded: tuple[float, Copy] | None = None
         self.failure: str | None = None
         self._pid = os.getpid()
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[object, ...]:
-        counters = {"grad_norm": self.grad_norm, "skipped_steps": self.skipped_steps}
-        return Runtime, (self.num_threads, self.max_grad_norm), counters
+        counters = {k: vars(self)[k] for k in ("grad_norm", "skipped_steps", "updated_elements")}
+        return Runtime, (self.num_threads, self.max_grad_norm, self.grad_norm_group), counters
 
     @contextmanager
     def exclusive(self, has_state: bool) -> Iterator[None]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hostadam import _core, _tensors
+from hostadam import _core, _shards, _tensors
 from hostadam._options import number
 
 State = dict[str, Any]
@@ -33,12 +33,14 @@ class Placement(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.weight.numel() * ARRAY_DTYPES[self.key].itemsize
+        return int(_shards.local(self.weight).numel()) * ARRAY_DTYPES[self.key].itemsize
 
 
 def array_keys(weight: Tensor, state: Mapping[str, Any], amsgrad: bool) -> list[str]:
     keys = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if amsgrad else ["exp_avg", "exp_avg_sq"]
-    if weight.dtype == torch.bfloat16 and "master" not in state:
+    # FSDP's checkpoints cannot gather int16.
+    can_split = "remainder" in state or not _shards.is_sharded(weight)
+    if weight.dtype == torch.bfloat16 and "master" not in state and can_split:
         return [*keys, "remainder"]
     return keys if weight.dtype == torch.float32 else [*keys, "master"]
 
@@ -61,20 +63,27 @@ def check(state: Any, weight: Tensor) -> None:
         value = state[key]
         if not isinstance(value, Tensor):
             raise ValueError(f"its {key} is a {type(value).__name__}, not a tensor")
-        if problem := _tensors.unreadable(value):
+        if problem := _tensors.unreadable(_shards.local(value)):
             raise ValueError(f"its {key} {problem}")
         if value.shape != weight.shape:
             raise ValueError(f"its {key} has shape {list(value.shape)}, not {list(weight.shape)}")
+        if problem := _shards.mismatch(value, weight):
+            raise ValueError(f"its {key} {problem}")
         if key != "remainder" and not value.is_floating_point():
             raise ValueError(f"its {key} has dtype {value.dtype}, not a floating-point one")
 
 
-def counter(steps: Any = 0) -> Tensor:
-    return torch.full((), number("step", steps), dtype=torch.float32, device="cpu")
+def counter(steps: Any, as_int: bool, param: Tensor) -> Tensor | int:
+    """DeepSpeed's checkpoints need an int, and FSDP's a tensor."""
+    count = number("step", steps)
+    if as_int and not _shards.is_sharded(param):
+        return int(count)
+    return torch.full((), count, dtype=torch.float32, device="cpu")
 
 
 def is_usable(value: Tensor, key: str, weight: Tensor) -> bool:
     """Whether the kernel can update `value` where it is."""
+    value, weight = _shards.local(value), _shards.local(weight)
     return (
         value.is_cpu
         and value.dtype == ARRAY_DTYPES[key]
@@ -108,13 +117,20 @@ def fill(
     engine.first_touch(blocks)
     # State made under inference mode could never be edited outside it.
     with torch.inference_mode(False), torch.no_grad():
-        for (state, key, weight, source), block in zip(placements, blocks, strict=True):
+        for (state, key, param, source), block in zip(placements, blocks, strict=True):
+            weight = _shards.local(param)
             if weight.numel() == 0:
                 tensor = torch.empty(weight.shape, dtype=ARRAY_DTYPES[key], device="cpu")
             else:
                 flat = torch.frombuffer(block, dtype=ARRAY_DTYPES[key])
                 tensor = flat.as_strided_(weight.shape, _tensors.dense_strides(weight))
-            state[key] = tensor if source is None else tensor.copy_(source)
+            if source is not None:
+                tensor.copy_(_shards.local(source))
+            state[key] = _shards.sharded_like(param, tensor)
+
+
+def is_pooled(value: Tensor) -> bool:
+    return _core.is_pooled(_shards.local(value).data_ptr())
 
 
 def place(placements: Sequence[Placement], engine: _core.Engine) -> None:

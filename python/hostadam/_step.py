@@ -1,15 +1,30 @@
 """One step: from parameter groups to a single native call."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from itertools import islice
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hostadam import _core, _options, _state, _tensors
+from hostadam import _core, _options, _shards, _state, _tensors
 from hostadam._options import Group
+
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+
+
+class Copy(NamedTuple):
+    """Asks for the new fp32 weights in another dtype too, as DeepSpeedCPUAdam's `bf16_copy` does.
+
+    `before(param, start, count)` gives the CPU tensor to write a piece to, and
+    `after(param, start, count, piece)` is told when it is written.
+    """
+
+    piece_numel: int
+    before: Callable[[Tensor, int, int], Tensor]
+    after: Callable[[Tensor, int, int, Tensor], object]
+    clear_grads: bool = False
 
 
 class _GroupWork:
@@ -26,6 +41,18 @@ class _GroupWork:
     def select(self, params: list[Tensor]) -> None:
         self.params, self.grads = _core.with_gradients(params)
         self.weights = self.params.copy()
+        self._plain = set(map(type, self.params)) <= _PLAIN_TYPES or not any(
+            map(_shards.is_dtensor, self.params)
+        )
+
+    def take_local_parts(self) -> None:
+        if not self._plain:
+            self.weights = list(map(_shards.local, self.params))
+            self.grads = list(map(_shards.local_grad, self.params, self.grads))
+
+    def add_to(self, batch: _core.Batch) -> list[int]:
+        states = self.states if self._plain else list(map(_shards.local_state, self.states))
+        return batch.add(self.weights, self.grads, states, self.options, self.amsgrad)
 
     def error(self, i: int, cause: object) -> ValueError:
         name = _tensors.describe(self.group, self.index, self.params[i])
@@ -43,14 +70,20 @@ class Step:
         self._state = state
         self._works = [_GroupWork(index, group) for index, group in enumerate(groups)]
         self._find_states()
+        for work in self._works:
+            work.take_local_parts()
         self._unfit = list(self._gather())
         for work, i in self._unfit:
             try:
                 _tensors.check_pair(work.weights[i], work.grads[i])
                 if work.states[i] is not None:
-                    _state.check(work.states[i], work.weights[i])
+                    _state.check(work.states[i], work.params[i])
             except ValueError as error:
                 raise work.error(i, error) from None
+
+    @property
+    def params(self) -> list[Tensor]:
+        return [param for work in self._works for param in work.params]
 
     @property
     def grads(self) -> list[Tensor]:
@@ -71,38 +104,75 @@ class Step:
     def _gather(self) -> Iterator[tuple[_GroupWork, int]]:
         self._batch = _core.Batch()
         for work in self._works:
-            for i in self._batch.add(
-                work.weights, work.grads, work.states, work.options, work.amsgrad
-            ):
+            for i in work.add_to(self._batch):
                 yield work, i
 
-    def _prepare(self, engine: _core.Engine) -> None:
+    def _prepare(self, engine: _core.Engine, int_steps: bool) -> None:
         placements = []
         for work, i in self._unfit:
             param = work.params[i]
-            strides = _tensors.dense_strides(param)
-            work.weights[i] = _tensors.restrided(param, strides)
+            strides = _tensors.dense_strides(work.weights[i])
+            work.weights[i] = _tensors.restrided(work.weights[i], strides)
             work.grads[i] = _tensors.restrided(work.grads[i], strides)
             # A draft, so that a failed allocation leaves the optimizer as it was.
             draft = work.states[i] = dict(work.states[i] or {})
-            draft["step"] = _state.counter(draft.get("step", 0))
+            draft["step"] = _state.counter(draft.get("step", 0), int_steps, param)
             for key in _state.array_keys(param, draft, work.amsgrad):
                 if key not in draft or not _state.is_usable(draft[key], key, param):
                     source = _state.source_of(draft, key)
                     placements.append(_state.Placement(draft, key, param, source))
         _state.place(placements, engine)
 
+        for work, i in self._unfit:
+            state = self._state.setdefault(work.params[i], {})
+            state.update(work.states[i])
+            work.states[i] = state
         for work, i in self._gather():
             raise work.error(i, "its memory or that of its state cannot be read through DLPack")
-        for work, i in self._unfit:
-            self._state.setdefault(work.params[i], {}).update(work.states[i])
 
-    def run(self, engine: _core.Engine, grad_multiplier: float) -> None:
+    def _check_copyable(self) -> None:
+        for work in self._works:
+            for i, weight in enumerate(work.weights):
+                if not (weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()):
+                    raise work.error(i, "bf16_copy needs contiguous float32 parameters on the CPU")
+
+    def _run_in_pieces(self, engine: _core.Engine, grad_multiplier: float, copy: Copy) -> None:
+        wrote = False
+        try:
+            for index, param in enumerate(self.params):
+                total = _shards.local(param).numel()
+                for start in range(0, total, copy.piece_numel):
+                    count = min(copy.piece_numel, total - start)
+                    piece = copy.before(param, start, count)
+                    if piece.shape != (count,):
+                        raise ValueError(f"a piece of {count} has shape {list(piece.shape)}")
+                    self._batch.run_piece(
+                        engine, grad_multiplier, index, start, piece, copy.clear_grads
+                    )
+                    wrote = True
+                    copy.after(param, start, count, piece)
+        except BaseException as error:
+            if wrote:
+                cause = f"the step failed with only some tensors updated: {error!r}"
+                raise _core.PartialStep(cause) from error
+            raise
+        self._batch.advance()
+
+    def run(
+        self, engine: _core.Engine, grad_multiplier: float, int_steps: bool, copy: Copy | None
+    ) -> int:
+        """Returns how many elements it updated."""
+        if copy is not None:
+            self._check_copyable()
         if self._unfit:
-            self._prepare(engine)
-        self._batch.run(engine, grad_multiplier)
+            self._prepare(engine, int_steps)
+        if copy is None:
+            self._batch.run(engine, grad_multiplier)
+        else:
+            self._run_in_pieces(engine, grad_multiplier, copy)
         for work, i in self._unfit:
-            if work.weights[i] is not work.params[i]:
-                work.params[i].data.copy_(work.weights[i])
+            if work.weights[i] is not (weight := _shards.local(work.params[i])):
+                weight.data.copy_(work.weights[i])
         for work in self._works:
             torch.autograd.graph.increment_version(work.params)
+        return self._batch.elements

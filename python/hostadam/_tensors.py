@@ -11,7 +11,8 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 def describe(group: Group, group_index: int, param: Tensor) -> str:
     """How errors name a parameter: by its name if the optimizer was given names."""
     position = next(i for i, p in enumerate(group["params"]) if p is param)
-    if "param_names" in group:
+    # DeepSpeed replaces a group's parameters and leaves their names.
+    if len(group.get("param_names", ())) == len(group["params"]):
         return f"parameter {group['param_names'][position]!r}"
     shape = "" if param.is_nested else f" (shape {list(param.shape)})"
     return f"parameter {position} of group {group_index}{shape}"

@@ -123,6 +123,31 @@ TEST_P(KernelTest, MastersAtAndBesideEveryTieRoundToEven) {
   }
 }
 
+TEST_P(KernelTest, ACopyAndAClearedGradientLeaveTheUpdateAsItWas) {
+  for (const DType dtype : {DType::Float32, DType::BFloat16, DType::Float16}) {
+    for (const std::size_t count : {0, 1, 31, 32, 255, 257, 1000}) {
+      Sample plain({.amsgrad = true}, count, 8, 2);
+      Sample folded = plain;
+      Sample copy({.weight = dtype}, count, 9, 2);
+      Sample expected_copy = copy;
+      step(plain, {});
+      for (std::size_t i = 2; i < count + 2; ++i) {
+        plain.set_grad_bits(i, 0);
+        expected_copy.set_weight_bits(i,
+                                      encode(dtype, static_cast<float>(plain.precise_weight(i))));
+      }
+
+      Spans spans = folded.spans();
+      spans.copy = copy.spans().weight;
+      spans.copy_dtype = dtype;
+      spans.clear_grad = true;
+      kernel_.update(spans, Coefficients::at_step({}, 1));
+      EXPECT_TRUE(folded.has_bits_of(plain)) << count;
+      EXPECT_EQ(copy.weight, expected_copy.weight) << count;
+    }
+  }
+}
+
 TEST_P(KernelTest, ANanGradientWithAFullPayloadGivesNanWeights) {
   for (Format format : every_format()) {
     format.grad = DType::Float32;

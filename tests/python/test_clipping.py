@@ -84,6 +84,6 @@ def test_several_ranks_never_get_a_local_norm():
         from torch.testing._internal.distributed.fake_pg import FakeStore
         from twins import Twins
         dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-        with pytest.raises(RuntimeError, match="replicas or shards"):
+        with pytest.raises(ValueError, match="replicas or shards"):
             Twins(torch.clone, extras={"max_grad_norm": 1.0}).train()
     """)

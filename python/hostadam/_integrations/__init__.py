@@ -1,0 +1,15 @@
+"""Mends what frameworks would do to a hostadam optimizer: replace it, drop its settings, or move
+its state to the GPU. No framework is imported, and other optimizers are treated as before."""
+
+from hostadam._imports import when_imported
+from hostadam._integrations import deepspeed_engine, hugging_face, lightning, zero_redundancy
+
+
+def install() -> None:
+    when_imported("deepspeed.runtime.engine", deepspeed_engine.patch_engine)
+    when_imported("deepspeed.ops.adam.cpu_adam", deepspeed_engine.patch_cpu_adam)
+    when_imported("accelerate.accelerator", hugging_face.patch_accelerate)
+    when_imported("transformers.trainer", hugging_face.patch_trainer)
+    when_imported("torch.distributed.optim.zero_redundancy_optimizer", zero_redundancy.patch)
+    for name in lightning.MODULES:
+        when_imported(name, lightning.patch)

@@ -1,0 +1,140 @@
+"""Stand-ins for DeepSpeed's two Adam classes, with their arguments. Neither imports deepspeed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from hostadam import _options
+from hostadam._optimizer import Adam
+
+
+class _StockAdam(Adam):
+    _int_steps = True
+    _keeps_decay_mode = True
+    # Neither stock class unscales gradients for a GradScaler.
+    _step_supports_amp_scaling = False
+
+    def _start(self, params: ParamsT, bias_correction: bool, decoupled: bool, **rest: Any) -> None:
+        super().__init__(params, decoupled_weight_decay=decoupled, **rest)
+        self.defaults["bias_correction"] = _options.flag("bias_correction", bias_correction)
+        for group in self.param_groups:
+            group.setdefault("bias_correction", self.defaults["bias_correction"])
+
+    @property
+    def adam_w_mode(self) -> bool:
+        return bool(self.defaults["decoupled_weight_decay"])
+
+    @adam_w_mode.setter
+    def adam_w_mode(self, value: bool) -> None:
+        for settings in (self.defaults, *self.param_groups):
+            settings["decoupled_weight_decay"] = _options.flag("adam_w_mode", value)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if _options.flag("amsgrad", {**self.defaults, **param_group}["amsgrad"]):
+            raise RuntimeError(
+                f"{type(self).__name__} does not support the AMSGrad variant; "
+                "hostadam.Adam and hostadam.AdamW do"
+            )
+        super().add_param_group(param_group)
+
+
+class FusedAdam(_StockAdam):
+    """deepspeed.ops.adam.FusedAdam with its state in host RAM, in fp32.
+
+    The keyword-only arguments are those of `hostadam.Adam`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        *,
+        num_threads: int | None = None,
+        max_grad_norm: float | None = None,
+        grad_norm_group: Any = None,
+    ) -> None:
+        self._start(
+            params, bias_correction, adam_w_mode,
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
+            num_threads=num_threads, max_grad_norm=max_grad_norm, grad_norm_group=grad_norm_group,
+        )  # fmt: skip
+        self.set_grad_none = set_grad_none
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "set_grad_none": self.set_grad_none}
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        grads: None = None,
+        output_params: None = None,
+        scale: None = None,
+        grad_norms: None = None,
+        grad_scaler: None = None,
+        **folded: Any,
+    ) -> Any:
+        if any(
+            value is not None for value in (grads, output_params, scale, grad_norms, grad_scaler)
+        ):
+            raise RuntimeError("FusedAdam.step() takes a closure and nothing else")
+        return self._step(closure, **folded)
+
+
+class DeepSpeedCPUAdam(_StockAdam):
+    """deepspeed.ops.adam.DeepSpeedCPUAdam with nothing to compile, also for parameters on a GPU.
+
+    The keyword-only arguments are those of `hostadam.Adam`.
+    """
+
+    def __init__(
+        self,
+        model_params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        adamw_mode: bool = True,
+        fp32_optimizer_states: bool = True,
+        *,
+        num_threads: int | None = None,
+        max_grad_norm: float | None = None,
+        grad_norm_group: Any = None,
+    ) -> None:
+        self._start(
+            model_params, bias_correction, adamw_mode,
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
+            num_threads=num_threads, max_grad_norm=max_grad_norm, grad_norm_group=grad_norm_group,
+        )  # fmt: skip
+        self.fp32_optimizer_states = _options.flag("fp32_optimizer_states", fp32_optimizer_states)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "fp32_optimizer_states": self.fp32_optimizer_states}
+
+    def step(  # type: ignore[override]
+        self,
+        closure: Callable[[], Any] | None = None,
+        grad_scale: float = 1.0,
+        bf16_copy: tuple[Any, ...] | None = None,
+    ) -> Any:
+        # Not at construction: ZeRO then swaps the parameters for fp32 ones, where it has no effect.
+        if not self.fp32_optimizer_states and any(
+            p.dtype != torch.float32 for group in self.param_groups for p in group["params"]
+        ):
+            raise ValueError(
+                "hostadam keeps fp32 moments; fp32_optimizer_states=False asks for 16-bit ones"
+            )
+        return self._step(closure, grad_scale, bf16_copy)

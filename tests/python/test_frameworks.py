@@ -1,0 +1,88 @@
+"""Runs each file of tests/ranks on every rank of a job: two gloo ranks, or up to two GPUs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+ROOT = Path(__file__).parents[2]
+GPUS = torch.cuda.device_count()
+RANKS = min(GPUS, 2) or 2
+
+pytestmark = pytest.mark.frameworks
+
+
+def launch(folder, *program, ranks=RANKS, prefix=(), **environment):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    settings = {
+        "SHARED_FOLDER": str(folder),
+        "DS_ACCELERATOR": "cuda" if GPUS else "cpu",
+        "DS_SKIP_CUDA_CHECK": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    result = subprocess.run(
+        [*prefix, *torchrun, *rendezvous, *map(str, program)],
+        cwd=ROOT,
+        env={**os.environ, **settings, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stdout[-15000:]
+    return result.stdout
+
+
+def run_on_ranks(folder, name, ranks=RANKS):
+    options = ["-qx", "--tb=short", "-p", "no:cacheprovider", "--disable-warnings"]
+    launch(folder, "-m", "pytest", *options, ROOT / "tests/ranks" / name, ranks=ranks)
+
+
+def test_deepspeed_and_torchs_own_parallelism_then_their_checkpoints_on_one_rank(tmp_path):
+    run_on_ranks(tmp_path, "test_torch_parallel.py")
+    run_on_ranks(tmp_path, "test_deepspeed.py")
+    run_on_ranks(tmp_path, "test_resharding.py", ranks=1)
+
+
+@pytest.mark.parametrize("name", ["test_lightning.py", "test_hugging_face.py"])
+def test_on_ranks(tmp_path, name):
+    run_on_ranks(tmp_path, name)
+
+
+def test_the_yaml_job_moves_to_hostadam_with_no_edit(tmp_path):
+    config = yaml.safe_load((ROOT / "examples/yaml_trainer.yaml").read_text())
+    assert config["optim"] == "paged_adamw_32bit"
+
+    def run(name, *prefix, **environment):
+        folder = tmp_path / name
+        changes = {"output_dir": str(folder), "max_steps": 4, "use_cpu": not GPUS}
+        path = tmp_path / f"{name}.yaml"
+        path.write_text(yaml.safe_dump({**config, **changes}))
+        program = [ROOT / "tests/ranks/on_the_cpu.py", ROOT / "examples/yaml_trainer.py", path]
+        output = launch(tmp_path, *program, prefix=prefix, **environment)
+        history = json.loads((folder / "checkpoint-4/trainer_state.json").read_text())
+        (file,) = folder.glob("checkpoint-4/*/*rank_0_*optim_states.pt")
+        saved = torch.load(file, weights_only=False)["optimizer_state_dict"]
+        return output, [entry["loss"] for entry in history["log_history"]], saved
+
+    extensions = tmp_path / "extensions"
+    hostadam_run = [sys.executable, "-m", "hostadam", "run", "--"]
+    output, losses, ours = run("ours", *hostadam_run, TORCH_EXTENSIONS_DIR=str(extensions))
+    _, stock_losses, stock = run("stock")
+
+    assert output.count("hostadam: took over the config's adamw") == 1
+    assert not list(extensions.glob("**/*adam*"))
+    assert (ours["zero_stage"], ours["partition_count"]) == (3, RANKS)
+    ours, stock = ours["optimizer_state_dict"], stock["optimizer_state_dict"]
+    assert "hostadam_format" in ours["param_groups"][0]
+    assert losses == pytest.approx(stock_losses, rel=1e-3)
+    for key in ("exp_avg", "exp_avg_sq"):
+        a, b = ours["state"][0][key], stock["state"][0][key]
+        torch.testing.assert_close(a, b, rtol=0, atol=0.02 * b.abs().max().item())

@@ -1,0 +1,24 @@
+"""Gets the frameworks past their CUDA-only guards. As a program, it then runs a script."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+
+
+def start_deepspeed():
+    import deepspeed
+
+    # A shared-memory all-reduce for CPUs, which would be compiled at start-up.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed("nccl" if HAS_GPU else "gloo")
+
+
+if __name__ == "__main__":
+    start_deepspeed()
+    del sys.argv[0]
+    sys.path[0] = str(Path(sys.argv[0]).parent)
+    runpy.run_path(sys.argv[0], run_name="__main__")

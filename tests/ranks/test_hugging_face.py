@@ -1,0 +1,187 @@
+"""Trainer and Accelerate."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import DeepSpeedPlugin
+from transformers import HfArgumentParser, Trainer, TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+import hostadam
+import toys
+import trainer_fsdp
+import trainer_zero3
+from help_text import causal_lm, samples_for
+from on_the_cpu import HAS_GPU, start_deepspeed
+from toys import SETTINGS, assert_near, assert_same
+
+ZERO3 = Path(trainer_zero3.__file__).with_suffix(".json")
+PARAMETERS = sum(p.numel() for p in causal_lm(None).parameters())
+ARGUMENTS = [
+    *("--max_steps=4", "--save_steps=2", "--logging_steps=1", "--per_device_train_batch_size=2"),
+    *("--learning_rate=0.003", "--adam_beta1=0.7", "--adam_beta2=0.9", "--adam_epsilon=1e-5"),
+    *("--weight_decay=0.3", "--max_grad_norm=0.5", "--disable_tqdm=true"),
+]
+ON_THIS_DEVICE = [] if HAS_GPU else ["--use_cpu"]
+
+
+def forget():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    unset_hf_deepspeed_config()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    start_deepspeed()
+    if not HAS_GPU:
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    yield
+    forget()
+
+
+def inner(trainer):
+    if trainer.is_deepspeed_enabled:
+        return trainer.deepspeed.basic_optimizer
+    return trainer.optimizer.optimizer
+
+
+def losses(trainer):
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def check(folder, run, run_stock, arguments, tolerance, copies=1):
+    """`run` follows `run_stock`, and resumes to the bits of its own whole run."""
+
+    def launch(main, name, *more):
+        forget()
+        hostadam.deepspeed.disable()
+        trainer = main(
+            [*ARGUMENTS, *map(str, arguments), "--output_dir", str(folder / name), *more]
+        )
+        dist.barrier()
+        return trainer
+
+    whole = launch(run, "whole")
+    toys.assert_kernel_ran_on_shards(inner(whole), PARAMETERS * copies, 4)
+    resumed = launch(run, "resumed", "--resume_from_checkpoint", str(folder / "whole/checkpoint-2"))
+    assert_same(losses(resumed), losses(whole))
+    assert_same(toys.moments(inner(resumed)), toys.moments(inner(whole)))
+    stock = launch(run_stock, "stock")
+    assert not isinstance(inner(stock), hostadam.Adam)
+    assert_near(losses(whole), losses(stock), tolerance / 10)
+    assert_near(toys.moments(inner(whole)), toys.moments(inner(stock)), tolerance)
+
+
+def script(kind=None, enable=False, dtype=torch.float32):
+    def main(argv):
+        if enable:
+            hostadam.deepspeed.enable()
+        (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(argv)
+        trainer = Trainer(
+            causal_lm(None, dtype),
+            args,
+            train_dataset=samples_for(None),
+            optimizer_cls_and_kwargs=kind and (kind, {}),
+        )
+        trainer.train(args.resume_from_checkpoint)
+        return trainer
+
+    return main
+
+
+def test_training_arguments_are_honoured(folder):
+    check(folder, script(hostadam.AdamW), script(), ON_THIS_DEVICE, 1e-4, dist.get_world_size())
+
+
+def test_the_zero3_example(folder):
+    arguments = [*ON_THIS_DEVICE, "--bf16", "--deepspeed", ZERO3]
+    check(folder, trainer_zero3.main, script(), arguments, 0.03)
+
+
+@pytest.mark.parametrize("run", [script(enable=True), script(hostadam.AdamW)])
+def test_accelerates_substitution(folder, run):
+    config = json.loads(ZERO3.read_text())
+    del config["optimizer"]
+    config["zero_optimization"]["stage"] = 2
+    folder.mkdir(exist_ok=True)
+    path = folder / f"{dist.get_rank()}.json"
+    path.write_text(json.dumps(config))
+    check(folder, run, script(), [*ON_THIS_DEVICE, "--deepspeed", path], 1e-4)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_the_fsdp_example(monkeypatch, folder, version, state_dict_type):
+    if not HAS_GPU:
+        # With use_cpu, Trainer would silently run DDP.
+        backend = ("gloo", DistributedType.MULTI_GPU)
+        monkeypatch.setattr(PartialState, "_prepare_backend", lambda *_, **__: backend)
+        monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+    config = {"version": version, "state_dict_type": state_dict_type, "sync_module_states": False}
+    arguments = ["--fsdp", "full_shard auto_wrap", "--bf16", "--fsdp_config", json.dumps(config)]
+    check(folder, trainer_fsdp.main, script(dtype=torch.bfloat16), arguments, 0.03)
+
+
+class ThirdPartyAdamW(torch.optim.Adam):
+    """Like bitsandbytes' classes, it is an AdamW by name and not by descent."""
+
+    def __init__(self, params, **settings):
+        super().__init__(params, **settings)
+        del self.param_groups[0]["decoupled_weight_decay"]
+
+
+def test_a_third_party_adamw_stays_decoupled():
+    hostadam.deepspeed.enable()
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
+    }
+    accelerator = Accelerator(cpu=not HAS_GPU, deepspeed_plugin=DeepSpeedPlugin(config))
+    module = toys.model()
+    engine, _ = accelerator.prepare(module, ThirdPartyAdamW(module.parameters(), **SETTINGS))
+    assert isinstance(engine.basic_optimizer, hostadam.DeepSpeedCPUAdam)
+    assert engine.basic_optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+def test_accelerate_alone_resumes_on_the_host(monkeypatch, folder):
+    def begin():
+        forget()
+        accelerator = Accelerator(cpu=not HAS_GPU)
+        module = toys.model(torch.bfloat16)
+        optimizer = hostadam.AdamW(module.parameters(), **SETTINGS)
+        return accelerator, *accelerator.prepare(module, optimizer)
+
+    accelerator, module, optimizer = begin()
+    toys.train(module, optimizer, range(2), torch.bfloat16)
+    accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+    expected = toys.train(module, optimizer, range(2, 4), torch.bfloat16), toys.moments(optimizer)
+
+    accelerator, module, optimizer = begin()
+    # As on several GPUs, where the optimizer's file is read onto the device.
+    with monkeypatch.context() as patch:
+        patch.setattr(Accelerator, "multi_device", True)
+        patch.setitem(PartialState._shared_state, "device", torch.device("meta"))
+        patch.setitem(AcceleratorState._shared_state, "device", torch.device("meta"))
+        accelerator.load_state(folder)
+        AcceleratedOptimizer(optimizer.optimizer)
+    assert_same(toys.train(module, optimizer, range(2, 4), torch.bfloat16), expected[0])
+    assert_same(toys.moments(optimizer), expected[1])
+
+
+def test_trainer_reads_the_optimizers_file_onto_the_host(monkeypatch, folder):
+    trainer = script(hostadam.AdamW)([*ARGUMENTS, *ON_THIS_DEVICE, "--output_dir", str(folder)])
+    dist.barrier()
+    expected = toys.moments(inner(trainer))
+    inner(trainer).state.clear()
+    monkeypatch.setattr(TrainingArguments, "device", torch.device("meta"))
+    trainer._load_optimizer_and_scheduler(str(folder / "checkpoint-4"))
+    assert_same(toys.moments(inner(trainer)), expected)
