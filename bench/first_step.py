@@ -33,7 +33,7 @@ def main() -> None:
         contender()
         torch.testing.assert_close(params[name], params["hostadam"])
 
-    timings = harness.interleave(contenders, rounds=9, between=keep.clear)
+    timings = harness.interleave(contenders, rounds=9, before=lambda _: keep.clear())
     rows = [
         [name, harness.milliseconds(t), f"{harness.median_ratio(t, timings['hostadam']):.2f}x"]
         for name, t in timings.items()

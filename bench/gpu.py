@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 import hostadam
+import workloads
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from small_gpt import GPT, loss_of
@@ -43,13 +44,10 @@ class Iteration(NamedTuple):
 
 
 def zero_offload(model: torch.nn.Module, device: str) -> Any:
-    os.environ.update(DS_ACCELERATOR=device, DS_SKIP_CUDA_CHECK="1", LOCAL_RANK="0")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(DS_ACCELERATOR=device, DS_SKIP_CUDA_CHECK="1")
     import deepspeed
 
-    backend = "nccl" if device == "cuda" else "gloo"
-    store = torch.distributed.HashStore()  # type: ignore[attr-defined]
-    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    workloads.join_a_job_of_one("nccl" if device == "cuda" else "gloo")
     config = {
         "train_batch_size": BATCH,
         "bf16": {"enabled": True},

@@ -21,18 +21,18 @@ Timings = dict[str, list[float]]
 def interleave(
     contenders: Mapping[str, Callable[[], object]],
     rounds: int,
-    between: Callable[[], object] = lambda: None,
+    before: Callable[[str], object] = lambda _: None,
 ) -> Timings:
     """Seconds per call. Each round runs all contenders, starting from a different one.
 
-    `between` runs before each call, off the clock.
+    `before(name)` runs before each call, off the clock.
     """
     names = list(contenders)
     timings: Timings = {name: [] for name in names}
     for number in range(-1, rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            between()
+            before(name)
             # The previous contender's threads spin for a while before they sleep.
             time.sleep(0.02)
             start = time.perf_counter()

@@ -1,4 +1,7 @@
-"""Tensor shapes of real models, and random parameters with those shapes."""
+"""What the benchmarks run on: real models' shapes, random parameters, and a one-rank job."""
+
+import os
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,3 +37,22 @@ def with_grads(weights: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
 
 def random_parameters(shapes: Shapes, dtype: torch.dtype) -> list[Tensor]:
     return with_grads(random_tensors(shapes, dtype, 0), random_tensors(shapes, dtype, 1))
+
+
+def gpt2_model() -> Any:
+    """The real architecture in bf16, with the same random weights every time and no dropout."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    return GPT2LMHeadModel(GPT2Config()).bfloat16().eval()
+
+
+def loss_of(model: Any) -> Any:
+    tokens = torch.arange(8)[None]
+    return model(tokens, labels=tokens).loss
+
+
+def join_a_job_of_one(backend: str) -> None:
+    os.environ.update(LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)

@@ -1,7 +1,8 @@
 """Builds hostadam with no network, runs every GPU test and the GPU benchmark, and prints a table.
 
 `prepare FOLDER` gathers what that takes, on a machine with a network. `run FOLDER` needs Python
-with torch and numpy, a C++ compiler and CMake, and installs nothing outside build/gpu-check.
+with torch, numpy, transformers, accelerate, peft and lightning, a C++ compiler and CMake. It
+installs nothing outside build/gpu-check.
 """
 
 import argparse
@@ -20,6 +21,7 @@ PIP = [sys.executable, "-m", "pip"]
 # DeepSpeed's needs are listed by hand, because asking for them would fetch torch too.
 TOOLS = ["scikit-build-core", "ninja", "pytest", "hypothesis"]
 DEEPSPEED_NEEDS = ["einops", "hjson", "msgpack", "psutil", "py-cpuinfo", "pydantic", "tqdm"]
+TOTAL_SECONDS = 465
 
 sys.path.append(str(ROOT / "bench"))
 from harness import print_table  # noqa: E402
@@ -45,6 +47,7 @@ class Check:
         self.environment.pop("HOSTADAM_CUDA_DRIVER", None)
         self.rows: list[list[str]] = []
         self.failed = False
+        self.deadline = time.monotonic() + TOTAL_SECONDS
 
     def prepend(self, variable: str, path: Path) -> None:
         known = [self.environment[variable]] if self.environment.get(variable) else []
@@ -54,6 +57,7 @@ class Check:
         """Runs a command, and shows the end of its output only if it fails."""
         print(f"{title}...", flush=True)
         log, start = WORK / f"{title.replace(' ', '-')}.log", time.monotonic()
+        limit_s = max(min(limit_s, int(self.deadline - start)), 1)
         with log.open("w") as output:
             # timeout(1) also ends the command's children.
             status = subprocess.run(
@@ -105,9 +109,11 @@ def run(folder: Path, rehearse: bool) -> bool:
         if rehearse:
             check.environment["HOSTADAM_CUDA_DRIVER"] = str(tests / "libdriver_double.so")
         check.stage("C++ tests", 30, tests / "cuda_tests")
-        check.stage("Python tests", 90, sys.executable, "-m", "pytest", "-q", "-m", "gpu")
+        pytest = [sys.executable, "-m", "pytest", "-q", "-m"]
+        check.stage("Python tests", 90, *pytest, "gpu")
         benchmark = [ROOT / "bench/gpu.py", "--json", results, *["--rehearse"] * rehearse]
         check.stage("benchmark", 200, sys.executable, *benchmark)
+        check.stage("frameworks", TOTAL_SECONDS, *pytest, "frameworks")
 
     header, *rows = json.loads(results.read_text()) if results.exists() else [["stage", "result"]]
     print_table(header, rows + check.rows)

@@ -25,7 +25,7 @@ class _Loan(NamedTuple):
     def is_current(self) -> bool:
         """False once someone has put another tensor in the state."""
         state, key, weight, alias = self.placement
-        return alias is not None and alias.shape == weight.shape and state.get(key) is alias
+        return state.get(key) is alias and _shards.mismatch(alias, weight) is None
 
 
 class Loans:
@@ -35,7 +35,7 @@ class Loans:
     def borrow(self, state: _state.State, key: str, weight: Tensor, lender: Tensor) -> None:
         # `.data` counts its versions apart, so that edits to our state are not the lender's.
         lender = _shards.local(lender)
-        state[key] = _shards.sharded_like(weight, lender.data)
+        state[key] = _shards.sharded_like(weight, _shards.local_array(lender.data))
         placement = _state.Placement(state, key, weight, state[key])
         self._open.append(_Loan(placement, lender, lender._version))
 

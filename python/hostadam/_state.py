@@ -38,11 +38,15 @@ class Placement(NamedTuple):
 
 def array_keys(weight: Tensor, state: Mapping[str, Any], amsgrad: bool) -> list[str]:
     keys = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if amsgrad else ["exp_avg", "exp_avg_sq"]
-    # FSDP's checkpoints cannot gather int16.
-    can_split = "remainder" in state or not _shards.is_sharded(weight)
+    # FSDP1 saves a parameter's state only if all of it has one dtype.
+    can_split = "remainder" in state or not _shards.is_fsdp1(weight)
     if weight.dtype == torch.bfloat16 and "master" not in state and can_split:
         return [*keys, "remainder"]
     return keys if weight.dtype == torch.float32 else [*keys, "master"]
+
+
+def _was_cast(key: str, value: Tensor) -> bool:
+    return key == "remainder" and _shards.local_array(value).dtype != torch.int16
 
 
 def check(state: Any, weight: Tensor) -> None:
@@ -65,9 +69,11 @@ def check(state: Any, weight: Tensor) -> None:
             raise ValueError(f"its {key} is a {type(value).__name__}, not a tensor")
         if problem := _tensors.unreadable(_shards.local(value)):
             raise ValueError(f"its {key} {problem}")
-        if value.shape != weight.shape:
+        # Also after a cast, which makes the remainder worthless but the checkpoint no less valid.
+        paired = key == "remainder" and value.shape == (*weight.shape, 2)
+        if value.shape != weight.shape and not paired:
             raise ValueError(f"its {key} has shape {list(value.shape)}, not {list(weight.shape)}")
-        if problem := _shards.mismatch(value, weight):
+        if not _was_cast(key, value) and (problem := _shards.mismatch(value, weight)):
             raise ValueError(f"its {key} {problem}")
         if key != "remainder" and not value.is_floating_point():
             raise ValueError(f"its {key} has dtype {value.dtype}, not a floating-point one")
@@ -83,7 +89,7 @@ def counter(steps: Any, as_int: bool, param: Tensor) -> Tensor | int:
 
 def is_usable(value: Tensor, key: str, weight: Tensor) -> bool:
     """Whether the kernel can update `value` where it is."""
-    value, weight = _shards.local(value), _shards.local(weight)
+    value, weight = _shards.local_array(value), _shards.local(weight)
     return (
         value.is_cpu
         and value.dtype == ARRAY_DTYPES[key]
@@ -94,7 +100,7 @@ def is_usable(value: Tensor, key: str, weight: Tensor) -> bool:
 def source_of(state: Mapping[str, Any], key: str) -> Tensor | None:
     """The values to start `key` from, or None for zeros."""
     value: Tensor | None = state.get(key)
-    if key == "remainder" and value is not None and value.dtype != torch.int16:
+    if value is not None and _was_cast(key, value):
         warnings.warn(
             f"hostadam: the low bits of bf16 weights came back cast to {value.dtype} and were "
             "dropped; training continues from the bf16 values",
@@ -125,7 +131,7 @@ def fill(
                 flat = torch.frombuffer(block, dtype=ARRAY_DTYPES[key])
                 tensor = flat.as_strided_(weight.shape, _tensors.dense_strides(weight))
             if source is not None:
-                tensor.copy_(_shards.local(source))
+                tensor.copy_(_shards.local_array(source))
             state[key] = _shards.sharded_like(param, tensor)
 
 

@@ -121,6 +121,8 @@ class Step:
                 if key not in draft or not _state.is_usable(draft[key], key, param):
                     source = _state.source_of(draft, key)
                     placements.append(_state.Placement(draft, key, param, source))
+                else:
+                    draft[key] = _shards.in_form_for(param, draft[key])
         _state.place(placements, engine)
 
         for work, i in self._unfit:

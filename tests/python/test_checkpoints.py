@@ -219,7 +219,6 @@ def test_continues_as_deepspeed_cpu_adam_would(monkeypatch, name, bias_correctio
 
 
 def test_fused_adams_step_counters_are_repaired():
-    """FusedAdam needs a GPU, so its checkpoint is laid out here as its source writes it."""
     twins = Twins(torch.clone)
     twins.train()
     saved = through_a_file(twins.theirs.state_dict())

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 ROOT = Path(__file__).parents[2]
 GPUS = torch.cuda.device_count()
@@ -57,6 +56,8 @@ def test_on_ranks(tmp_path, name):
 
 
 def test_the_yaml_job_moves_to_hostadam_with_no_edit(tmp_path):
+    import yaml
+
     config = yaml.safe_load((ROOT / "examples/yaml_trainer.yaml").read_text())
     assert config["optim"] == "paged_adamw_32bit"
 

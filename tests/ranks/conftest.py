@@ -30,6 +30,9 @@ def _job():
 def _clean_slate(monkeypatch):
     if not HAS_GPU:
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)
+        monkeypatch.setattr(torch.cpu.Stream, "synchronize", lambda _: None, raising=False)
+        # FSDP1 counts on this to copy out of a buffer that it reuses, as it does from a GPU.
+        monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor, **_: tensor.clone())
     with mock.patch.dict(os.environ):
         yield
     hostadam.deepspeed.disable()

@@ -22,3 +22,6 @@ if __name__ == "__main__":
     del sys.argv[0]
     sys.path[0] = str(Path(sys.argv[0]).parent)
     runpy.run_path(sys.argv[0], run_name="__main__")
+    # gloo may abort at exit while another rank is still talking to it.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -1,5 +1,6 @@
 """DeepSpeed's engine, beside the same engine on its stock optimizers."""
 
+import functools
 import os
 import sys
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.ops.adam import DeepSpeedCPUAdam as StockCPUAdam
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import engines
 import hostadam
@@ -31,6 +33,28 @@ def logged(caplog):
     return lines[0]
 
 
+def other_passes(engine):
+    """How many torch operations of one step scale, narrow or clear a whole partition."""
+    wholes = {
+        t.data_ptr() for p in engine.basic_optimizer.state for t in (p, p.grad) if t is not None
+    }
+    found = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if operation.overloadpacket.__name__ in ("mul_", "copy_", "zero_"):
+                sizes = {p.numel() for p in engine.basic_optimizer.state}
+                tensors = [t for t in args if torch.is_tensor(t) and t.numel() in sizes]
+                found.extend(t for t in tensors if t.data_ptr() in wholes)
+            return operation(*args, **(kwargs or {}))
+
+    for step in range(engine.gradient_accumulation_steps()):
+        engine.backward(toys.loss_at(engine, step, engine.get_data_types()[0]))
+        with Watch():
+            engine.step()
+    return len(found)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_one_pass_equals_separate_passes_and_follows_stock(monkeypatch, caplog, stage, dtype):
@@ -45,8 +69,7 @@ def test_one_pass_equals_separate_passes_and_follows_stock(monkeypatch, caplog, 
 
     hostadam.deepspeed.enable()
     engine = start(settings)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        folded = train(engine, range(16))
+    folded = train(engine, range(16))
     assert logged(caplog) == [
         "hostadam: took over the config's adamw as hostadam.DeepSpeedCPUAdam, with decoupled "
         f"decay; ZeRO stage {stage}, in one pass"
@@ -55,16 +78,21 @@ def test_one_pass_equals_separate_passes_and_follows_stock(monkeypatch, caplog, 
     toys.assert_kernel_ran_on_shards(engine.basic_optimizer, PARAMETERS, 8 - engine.skipped_steps)
 
     monkeypatch.setattr(zero_offload, "KNOWN", set())
-    with torch.profiler.profile(record_shapes=True) as plain_profile:
-        assert_same(train(start(settings), range(16)), folded)
+    plain = start(settings)
+    assert_same(train(plain, range(16)), folded)
     (line,) = logged(caplog)
     assert f"separate passes, as the internals of {deepspeed.__version__} are not known" in line
 
-    def scalings(run):
-        masters = [[p.numel()] for p in engine.basic_optimizer.state]
-        return sum(e.name == "aten::mul_" and e.input_shapes[0] in masters for e in run.events())
+    assert (other_passes(engine), other_passes(plain) > 0) == (0, True)
 
-    assert scalings(profile) < scalings(plain_profile)
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_buffered_path_of_a_gpu_gives_the_same_bits(monkeypatch, stage):
+    hostadam.deepspeed.enable()
+    expected = train(start(config(stage)), range(3))
+    monkeypatch.setattr(zero_offload, "_is_writable", lambda _: False)
+    monkeypatch.setattr(zero_offload, "_PAGEABLE_PIECE", 50)
+    assert_same(train(start(config(stage)), range(3)), expected)
 
 
 CALLERS = {
@@ -81,6 +109,7 @@ OURS = {
 }
 
 
+@functools.cache
 def stock_run(stage, decoupled):
     hostadam.deepspeed.disable()
     settings = config(stage, "Adam", dtype="fp32", params={"adam_w_mode": decoupled})

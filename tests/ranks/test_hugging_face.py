@@ -10,7 +10,6 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import DeepSpeedPlugin
 from transformers import HfArgumentParser, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -106,15 +105,20 @@ def test_the_zero3_example(folder):
     check(folder, trainer_zero3.main, script(), arguments, 0.03)
 
 
-@pytest.mark.parametrize("run", [script(enable=True), script(hostadam.AdamW)])
-def test_accelerates_substitution(folder, run):
+@pytest.fixture
+def zero2_with_no_optimizer(folder):
     config = json.loads(ZERO3.read_text())
     del config["optimizer"]
     config["zero_optimization"]["stage"] = 2
     folder.mkdir(exist_ok=True)
     path = folder / f"{dist.get_rank()}.json"
     path.write_text(json.dumps(config))
-    check(folder, run, script(), [*ON_THIS_DEVICE, "--deepspeed", path], 1e-4)
+    return [*ON_THIS_DEVICE, "--deepspeed", str(path)]
+
+
+@pytest.mark.parametrize("run", [script(enable=True), script(hostadam.AdamW)])
+def test_accelerates_substitution(folder, zero2_with_no_optimizer, run):
+    check(folder, run, script(), zero2_with_no_optimizer, 1e-4)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -133,22 +137,17 @@ def test_the_fsdp_example(monkeypatch, folder, version, state_dict_type):
 class ThirdPartyAdamW(torch.optim.Adam):
     """Like bitsandbytes' classes, it is an AdamW by name and not by descent."""
 
-    def __init__(self, params, **settings):
-        super().__init__(params, **settings)
-        del self.param_groups[0]["decoupled_weight_decay"]
+    def __init__(self, params):
+        super().__init__(params)
+        for group in self.param_groups:
+            del group["decoupled_weight_decay"]
 
 
-def test_a_third_party_adamw_stays_decoupled():
-    hostadam.deepspeed.enable()
-    config = {
-        "train_micro_batch_size_per_gpu": 4,
-        "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
-    }
-    accelerator = Accelerator(cpu=not HAS_GPU, deepspeed_plugin=DeepSpeedPlugin(config))
-    module = toys.model()
-    engine, _ = accelerator.prepare(module, ThirdPartyAdamW(module.parameters(), **SETTINGS))
-    assert isinstance(engine.basic_optimizer, hostadam.DeepSpeedCPUAdam)
-    assert engine.basic_optimizer.param_groups[0]["decoupled_weight_decay"]
+def test_a_third_party_adamw_stays_decoupled(folder, zero2_with_no_optimizer):
+    arguments = [*ARGUMENTS, *zero2_with_no_optimizer, "--output_dir", str(folder)]
+    optimizer = inner(script(ThirdPartyAdamW, enable=True)(arguments))
+    toys.assert_kernel_ran_on_shards(optimizer, PARAMETERS, 4)
+    assert all(group["decoupled_weight_decay"] for group in optimizer.param_groups)
 
 
 def test_accelerate_alone_resumes_on_the_host(monkeypatch, folder):

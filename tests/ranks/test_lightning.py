@@ -116,11 +116,11 @@ SETUPS = {
     **{
         name: (
             lambda name=name: {"strategy": name, "precision": "bf16-true"},
-            stock_cpu_adam,
+            stock_cpu_adam if "offload" in name else torch.optim.AdamW,
             0.02,
             True,
         )
-        for name in ("deepspeed_stage_2_offload", "deepspeed_stage_3_offload")
+        for name in ("deepspeed_stage_2", "deepspeed_stage_2_offload", "deepspeed_stage_3_offload")
     },
 }
 
@@ -154,6 +154,7 @@ def test_only_our_state_stays_on_the_host_at_a_resume(kind, device):
 
 
 def test_the_command_line_takes_a_class_path(monkeypatch):
+    pytest.importorskip("jsonargparse")
     monkeypatch.setattr("sys.argv", ["train.py"])
 
     def run(class_path, trainer=(), **extras):

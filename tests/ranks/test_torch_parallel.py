@@ -156,6 +156,24 @@ def test_a_distributed_checkpoint_resumes_to_the_same_bits(folder, name, full):
     assert_same(toys.moments(optimizer), expected[1])
 
 
+def test_fsdp2_keeps_ten_bytes_a_parameter_and_its_full_state_resumes_unsharded():
+    module, optimizer = start("fsdp2", torch.bfloat16)
+    optimizer.max_grad_norm = None
+    toys.train(module, optimizer, range(3), torch.bfloat16)
+    options = StateDictOptions(full_state_dict=True)
+    weights, state = copy.deepcopy(get_state_dict(module, optimizer, options=options))
+    arrays = [t for entry in state["state"].values() for key, t in entry.items() if key != "step"]
+    assert sum(array.nbytes for array in arrays) == 10 * PARAMETERS
+
+    alone = toys.model(torch.bfloat16)
+    alone.load_state_dict(weights)
+    resumed = hostadam.AdamW(alone.parameters())
+    resumed.load_state_dict(state)
+    expected = toys.train(module, optimizer, range(3, 6), torch.bfloat16)
+    assert_same(toys.train(alone, resumed, range(3, 6), torch.bfloat16), expected)
+    assert_same(toys.moments(resumed), whole_moments(module, optimizer))
+
+
 def test_torchs_own_sharded_checkpoint_loads(folder):
     module = fsdp2(toys.model())
     theirs = torch.optim.AdamW(module.parameters(), **SETTINGS)

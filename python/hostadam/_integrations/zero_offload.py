@@ -56,6 +56,11 @@ def fingerprint(zero_class: type) -> str:
     return digest.hexdigest()[:16]
 
 
+def _is_writable(weights: Tensor) -> bool:
+    """Whether the kernel can write the model's weights itself, with no buffer between."""
+    return weights.is_cpu
+
+
 class _Written(Tensor):
     """Stands for a 16-bit buffer that the kernel has filled, in `buffer.data.copy_(master)`."""
 
@@ -82,7 +87,7 @@ def _fold_stage_1_and_2(zero: Any, optimizer: Adam) -> None:
         buffers = zero.param_buffer_of_bit16_for_cpu_offload_groups
         (partition,) = zero.get_bit16_param_group(group)
         # On the CPU, DeepSpeed's copy from buffer to partition is then from a tensor to itself.
-        target = (partition if partition.is_cpu else buffers[group]).data
+        target = (partition if _is_writable(partition) else buffers[group]).data
         copy = Copy(_WHOLE, lambda *_: target, lambda *_: None, clear_grads=True)
         with mock.patch.object(optimizer._runtime, "folded", (multiplier.item(), copy)):
             step(group)
@@ -123,7 +128,7 @@ def _fold_stage_3(zero: Any, optimizer: Adam) -> None:
             return
         target = zero.fp16_partitioned_groups_flat[sub_group].data.view(-1)
         copy = Copy(_WHOLE, lambda *_: target, lambda *_: None)
-        if not target.is_cpu:
+        if not _is_writable(target):
             staging = target.new_empty(min(_PAGEABLE_PIECE, target.numel()), device="cpu")
             copy = Copy(
                 _PAGEABLE_PIECE,

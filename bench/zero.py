@@ -1,0 +1,91 @@
+"""Times engine.step() under ZeRO offload on GPT-2 (124M, bf16, clipping on), stock and on hostadam.
+
+With --cold it times, for each, a new process with empty caches up to its first step.
+"""
+
+import harness  # isort: skip
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+
+import hostadam
+import workloads
+
+
+def start(stage: int, ours: bool) -> Any:
+    (hostadam.deepspeed.enable if ours else hostadam.deepspeed.disable)()
+    config = {
+        "train_batch_size": 1,
+        "bf16": {"enabled": True},
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
+        "zero_optimization": {
+            "stage": stage,
+            "offload_optimizer": {"device": "cpu", "pin_memory": True},
+        },
+    }
+    model = workloads.gpt2_model()
+    return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+
+
+def backward(engine: Any) -> None:
+    engine.backward(workloads.loss_of(engine))
+
+
+def compare(stage: int, rounds: int) -> list[str]:
+    engines = {"stock": start(stage, ours=False), "hostadam": start(stage, ours=True)}
+    for engine in engines.values():
+        backward(engine)
+        engine.step()
+    (theirs,), (ours,) = (engine.basic_optimizer.state.items() for engine in engines.values())
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-7)
+
+    steps = {name: engine.step for name, engine in engines.items()}
+    timings = harness.interleave(steps, rounds, before=lambda name: backward(engines[name]))
+    ratio = harness.median_ratio(timings["stock"], timings["hostadam"])
+    return [f"ZeRO-{stage}", *map(harness.milliseconds, timings.values()), f"{ratio:.2f}x"]
+
+
+def cold_start(name: str) -> list[str]:
+    with tempfile.TemporaryDirectory() as cache:
+        begin = time.perf_counter()
+        command = [sys.executable, __file__, "--first-step", name]
+        subprocess.run(command, env={**os.environ, "TORCH_EXTENSIONS_DIR": cache}, check=True)
+        compiled = ", ".join(path.stem for path in Path(cache).glob("**/*.so"))
+    return [name, f"{time.perf_counter() - begin:.0f}", compiled or "nothing"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--cold", action="store_true")
+    parser.add_argument("--first-step", choices=["stock", "hostadam"], help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.cold:
+        rows = [cold_start(name) for name in ("stock", "hostadam")]
+        harness.print_table(["start to first step", "s", "compiled"], rows)
+        return
+
+    workloads.join_a_job_of_one("gloo")
+    # An all-reduce between CPU ranks, which neither contender needs.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if args.first_step:
+        engine = start(2, args.first_step == "hostadam")
+        backward(engine)
+        engine.step()
+    else:
+        rows = [compare(stage, args.rounds) for stage in (2, 3)]
+        harness.print_table(["engine.step()", "stock ms", "hostadam ms", "ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()
