@@ -16,15 +16,18 @@ import hostadam
 import peers
 import workloads
 from ceiling import Ceiling
-from hostadam import _core
+from hostadam import _core, _moments
 
 CHECKED_STEPS = 2
+# After two roundings: the relative error of a moment, and the size below which int8 loses it.
+STATE_ERRORS = {"float32": (1e-4, 0.0), "bfloat16": (2**-6, 0.0), "int8": (0.27, 1e-6)}
 
 
 class Case(NamedTuple):
     shapes: workloads.Shapes
     dtype: torch.dtype
     max_norm: float | None = None
+    state_dtype: str = "float32"
 
 
 CASES = {
@@ -32,6 +35,8 @@ CASES = {
     "512m-bf16": Case([(512 << 20,)], torch.bfloat16),
     "gpt2-bf16-clip": Case(workloads.gpt2(), torch.bfloat16, 1.0),
     "512m-bf16-clip": Case([(512 << 20,)], torch.bfloat16, 1.0),
+    "gpt2-bf16-state-bf16": Case(workloads.gpt2(), torch.bfloat16, None, "bfloat16"),
+    "gpt2-bf16-state-int8": Case(workloads.gpt2(), torch.bfloat16, None, "int8"),
     "gpt2-fp32": Case(workloads.gpt2(), torch.float32),
     "512m-fp32": Case([(512 << 20,)], torch.float32),
     "gpt2-fp16": Case(workloads.gpt2(), torch.float16),
@@ -41,11 +46,12 @@ CASES = {
 }
 
 
-def bytes_per_parameter(name: str, case: Case) -> int:
+def bytes_per_parameter(name: str, case: Case) -> float:
     """Read plus written, by count."""
     clips = case.max_norm is not None
     if name == "hostadam":
-        own = {torch.float32: 28, torch.bfloat16: 26, torch.float16: 30}[case.dtype]
+        own: float = {torch.float32: 28, torch.bfloat16: 26, torch.float16: 30}[case.dtype]
+        own -= 2 * (8 - _moments.BYTES_PER_ELEMENT[case.state_dtype])
         return own + clips * case.dtype.itemsize
     if name.endswith("folded"):
         return 36 + 4 * clips
@@ -66,7 +72,11 @@ def checked_contenders(case: Case, threads: int) -> dict[str, Callable[[], objec
     """
     params = workloads.random_parameters(case.shapes, case.dtype)
     ours = hostadam.AdamW(
-        params, num_threads=threads, max_grad_norm=case.max_norm, **peers.SETTINGS
+        params,
+        num_threads=threads,
+        max_grad_norm=case.max_norm,
+        state_dtype=case.state_dtype,
+        **peers.SETTINGS,
     )
     for _ in range(CHECKED_STEPS):
         ours.step()
@@ -98,14 +108,23 @@ def checked_contenders(case: Case, threads: int) -> dict[str, Callable[[], objec
         # torch sums a CPU gradient's squares in fp32, which loses much of a very long one. That
         # scales its moments, so the norm is checked against double precision instead.
         factor = 1.0
+        error, floor = STATE_ERRORS[case.state_dtype]
         if ours.grad_norm is not None:
             factor = ours.grad_norm / torch.nn.utils.get_total_norm(g.float() for g in grads).item()
         for mine, theirs, shared in zip(params, recipe.params, moments, strict=True):
-            state = ours.state[mine]
-            assert_close(name, state["exp_avg"] * factor, shared["exp_avg"], 1e-4, 0)
-            assert_close(name, state["exp_avg_sq"] * factor**2, shared["exp_avg_sq"], 2e-4, 0)
+            state = _moments.recoded(ours.state[mine], mine, "float32")
+            assert_close(name, state["exp_avg"] * factor, shared["exp_avg"], error, floor)
+            assert_close(
+                name, state["exp_avg_sq"] * factor**2, shared["exp_avg_sq"], 2 * error, floor**2
+            )
             if math.isclose(factor, 1.0, rel_tol=0.01):
-                assert_close(name, mine, theirs, torch.finfo(case.dtype).eps, 1e-5)
+                assert_close(
+                    name,
+                    mine,
+                    theirs,
+                    torch.finfo(case.dtype).eps,
+                    1e-5 + 2e-3 * error + 1e3 * floor,
+                )
 
     if ours.grad_norm is not None:
         pieces = (piece for g in grads for piece in g.view(-1).split(1 << 22))
@@ -118,7 +137,7 @@ def checked_contenders(case: Case, threads: int) -> dict[str, Callable[[], objec
 def run(title: str, case: Case, threads: int, rounds: int) -> None:
     count = sum(map(math.prod, case.shapes))
     contenders = checked_contenders(case, threads)
-    traffic = {name: count * bytes_per_parameter(name, case) for name in contenders}
+    traffic = {name: int(count * bytes_per_parameter(name, case)) for name in contenders}
     traffic["ceiling"] = traffic["hostadam"]
     contenders["ceiling"] = Ceiling(traffic["ceiling"], threads)
     timings = harness.interleave(contenders, rounds)

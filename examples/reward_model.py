@@ -64,3 +64,4 @@ def main(argv: list[str] | None = None) -> tuple[Any, list[float]]:
 
 if __name__ == "__main__":
     main()
+    torch.distributed.destroy_process_group()

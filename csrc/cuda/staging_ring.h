@@ -17,11 +17,14 @@ class StagingRing {
   static constexpr std::size_t kSlots = 6;
 
   /// Where pinning is refused, as under WSL, the slots stay pageable and `warnings` gains a line.
-  StagingRing(const Context& context, std::size_t slot_bytes, std::vector<std::string>& warnings);
+  StagingRing(const Context& context, std::size_t slot_bytes, int numa_node,
+              std::vector<std::string>& warnings);
 
   [[nodiscard]] std::byte* slot(std::size_t index) const {
     return slab_.bytes().data() + (index * stride_bytes_);
   }
+
+  [[nodiscard]] std::size_t size_bytes() const { return slab_.bytes().size(); }
 
  private:
   std::size_t stride_bytes_;

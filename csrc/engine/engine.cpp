@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/pipeline.h"
+#include "engine/stopwatch.h"
 #include "engine/work_list.h"
 #include "host/thread_team.h"
 #include "hostadam/errors.h"
@@ -26,7 +27,7 @@ void in_parallel(ThreadTeam& team, const ChunkPlan& plan, std::size_t grain, con
 
 struct Engine::Parts {
   explicit Parts(const EngineConfig& config)
-      : team(config.num_threads), pipeline(kernel, team, config.slot_bytes) {}
+      : team(config.num_threads, config.cpus), pipeline(kernel, team, config) {}
 
   void update_in_place(const WorkList& list) {
     in_parallel(team, list.plan, kGrainElements, [&](const Piece& piece) {
@@ -41,25 +42,29 @@ struct Engine::Parts {
   std::vector<std::string> warnings;
 };
 
-Engine::Engine(EngineConfig config) : parts_(std::make_unique<Parts>(config)) {}
+Engine::Engine(const EngineConfig& config) : parts_(std::make_unique<Parts>(config)) {}
 
 Engine::~Engine() = default;
 
-void Engine::step(std::span<const TensorUpdate> tensors, double grad_multiplier) {
+StepSeconds Engine::step(std::span<const TensorUpdate> tensors, double grad_multiplier) {
   const std::vector<Round> rounds = plan_rounds(tensors, grad_multiplier);
+  StepSeconds seconds;
   bool wrote = false;
   try {
     for (const Round& round : rounds) {
       // CUDA goes first: it is what can fail, and most failures come before its first write.
-      parts_->pipeline.run(round, wrote, parts_->warnings);
+      parts_->pipeline.run(round, wrote, seconds, parts_->warnings);
       wrote = true;
+      Stopwatch watch;
       if (round.contains(Location::kHost)) parts_->update_in_place(round.at(Location::kHost));
+      seconds.update += watch.lap();
     }
   } catch (const std::exception& error) {
     if (!wrote) throw;
     throw PartialStep(std::string("the step failed with only some tensors updated: ") +
                       error.what());
   }
+  return seconds;
 }
 
 std::vector<double> Engine::sums_of_squares(std::span<const HostGradient> gradients) {
@@ -100,6 +105,8 @@ void Engine::first_touch(std::span<const std::span<std::byte>> blocks) {
 }
 
 std::vector<std::string> Engine::take_warnings() { return std::exchange(parts_->warnings, {}); }
+
+std::size_t Engine::staging_bytes() const { return parts_->pipeline.staging_bytes(); }
 
 int Engine::num_threads() const { return parts_->team.size(); }
 

@@ -4,6 +4,8 @@
 #include <set>
 #include <stdexcept>
 
+#include "engine/stopwatch.h"
+
 namespace hostadam {
 namespace {
 
@@ -94,19 +96,20 @@ struct Pipeline::Chunk {
   const cuda::Event* uploaded = nullptr;
 };
 
-Pipeline::Pipeline(const Kernel& kernel, ThreadTeam& team, std::size_t slot_bytes)
-    : kernel_(kernel), team_(team), slot_bytes_(slot_bytes) {
-  if (slot_bytes < kFewestSlotBytes) {
+Pipeline::Pipeline(const Kernel& kernel, ThreadTeam& team, const EngineConfig& config)
+    : kernel_(kernel), team_(team), slot_bytes_(config.slot_bytes), numa_node_(config.numa_node) {
+  if (slot_bytes_ < kFewestSlotBytes) {
     throw std::invalid_argument("slot_bytes must be at least " + std::to_string(kFewestSlotBytes) +
-                                ", but is " + std::to_string(slot_bytes));
+                                ", but is " + std::to_string(slot_bytes_));
   }
 }
 
-void Pipeline::run(const Round& round, bool& wrote, std::vector<std::string>& warnings) {
+void Pipeline::run(const Round& round, bool& wrote, StepSeconds& seconds,
+                   std::vector<std::string>& warnings) {
   std::vector<Chunk> chunks = cut_into_chunks(round, warnings);
   if (chunks.empty()) return;
   try {
-    stream_chunks(chunks, wrote);
+    stream_chunks(chunks, wrote, seconds);
   } catch (...) {
     for (const auto& [device, link] : links_) link.drain();
     throw;
@@ -115,7 +118,7 @@ void Pipeline::run(const Round& round, bool& wrote, std::vector<std::string>& wa
 
 cuda::Link& Pipeline::open_link(int device, std::vector<std::string>& warnings) {
   cuda::Link& link = links_.try_emplace(device, device, kSlots).first->second;
-  if (!ring_) ring_.emplace(link.context(), slot_bytes_, warnings);
+  if (!ring_) ring_.emplace(link.context(), slot_bytes_, numa_node_, warnings);
   return link;
 }
 
@@ -139,7 +142,8 @@ std::vector<Pipeline::Chunk> Pipeline::cut_into_chunks(const Round& round,
   return chunks;
 }
 
-void Pipeline::stream_chunks(std::vector<Chunk>& chunks, bool& wrote) {
+void Pipeline::stream_chunks(std::vector<Chunk>& chunks, bool& wrote, StepSeconds& seconds) {
+  Stopwatch watch;
   const auto download = [&](std::size_t k) {
     if (k >= chunks.size()) return;
     Chunk& chunk = chunks[k];
@@ -155,6 +159,7 @@ void Pipeline::stream_chunks(std::vector<Chunk>& chunks, bool& wrote) {
   for (std::size_t k = 0; k < chunks.size(); ++k) {
     const Chunk& chunk = chunks[k];
     chunk.downloaded->synchronize();
+    (k == 0 ? seconds.waiting : seconds.copy_in) += watch.lap();
     wrote = true;
     // One thread recycles the previous slot while the others begin on this one.
     const auto recycle = [&] {
@@ -168,6 +173,7 @@ void Pipeline::stream_chunks(std::vector<Chunk>& chunks, bool& wrote) {
                            [&](std::size_t first, std::size_t last) {
                              chunk.update(kernel_, first * kGrainElements, last * kGrainElements);
                            });
+    seconds.update += watch.lap();
   }
   upload(chunks.size() - 1);
 
@@ -175,6 +181,7 @@ void Pipeline::stream_chunks(std::vector<Chunk>& chunks, bool& wrote) {
   for (std::size_t k = chunks.size() - std::min(kSlots, chunks.size()); k < chunks.size(); ++k) {
     chunks[k].uploaded->synchronize();
   }
+  seconds.copy_out += watch.lap();
 }
 
 }  // namespace hostadam

@@ -1,13 +1,17 @@
 #include "host/thread_team.h"
 
 #include <oneapi/tbb/global_control.h>
+#include <oneapi/tbb/task_scheduler_observer.h>
+#include <sched.h>
 #include <sys/types.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 #include <string>
 #include <tuple>
+#include <utility>
 
 namespace hostadam {
 namespace {
@@ -19,14 +23,45 @@ bool tbb_is_usable() {
 
 }  // namespace
 
-ThreadTeam::ThreadTeam(int most_threads) : most_threads_(most_threads) {
+/// Workers belong to the whole process, so each gets its own affinity back as it leaves.
+class ThreadTeam::Binder : public tbb::task_scheduler_observer {
+ public:
+  Binder(tbb::task_arena& arena, const std::vector<int>& cpus) : task_scheduler_observer(arena) {
+    for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(Mask), ours_.data());
+    observe(true);
+  }
+  Binder(const Binder&) = delete;
+  Binder& operator=(const Binder&) = delete;
+  ~Binder() override { observe(false); }
+
+  void on_scheduler_entry(bool is_worker) override {
+    if (is_worker && sched_getaffinity(0, sizeof(Mask), own().data()) == 0) {
+      sched_setaffinity(0, sizeof(Mask), ours_.data());
+    }
+  }
+  void on_scheduler_exit(bool is_worker) override {
+    if (is_worker) sched_setaffinity(0, sizeof(Mask), own().data());
+  }
+
+ private:
+  using Mask = std::array<cpu_set_t, 8>;  // The 8,192 CPUs that Linux supports.
+  static Mask& own() {
+    thread_local Mask mask{};
+    return mask;
+  }
+
+  Mask ours_{};
+};
+
+ThreadTeam::ThreadTeam(int most_threads, std::vector<int> cpus)
+    : most_threads_(most_threads), cpus_(std::move(cpus)) {
   if (most_threads < 0) {
     throw std::invalid_argument("num_threads is " + std::to_string(most_threads));
   }
 }
 
 ThreadTeam::~ThreadTeam() {
-  if (arena_ && !tbb_is_usable()) std::ignore = arena_.release();
+  if (arena_ && !tbb_is_usable()) std::ignore = std::pair(arena_.release(), binder_.release());
 }
 
 int ThreadTeam::size() const {
@@ -37,7 +72,10 @@ int ThreadTeam::size() const {
 }
 
 tbb::task_arena* ThreadTeam::started_arena() {
-  if (!arena_ && size() > 1) arena_ = std::make_unique<tbb::task_arena>(size());
+  if (!arena_ && size() > 1) {
+    arena_ = std::make_unique<tbb::task_arena>(size());
+    if (!cpus_.empty()) binder_ = std::make_unique<Binder>(*arena_, cpus_);
+  }
   return arena_ && tbb_is_usable() ? arena_.get() : nullptr;
 }
 

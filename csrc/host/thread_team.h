@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 namespace hostadam {
 
@@ -17,7 +18,8 @@ namespace hostadam {
 class ThreadTeam {
  public:
   /// 0 asks for every CPU that the process may run on. No thread starts before the first work.
-  explicit ThreadTeam(int most_threads);
+  /// Workers keep to `cpus`, if there are any, while they work for this team.
+  ThreadTeam(int most_threads, std::vector<int> cpus);
   ThreadTeam(const ThreadTeam&) = delete;
   ThreadTeam& operator=(const ThreadTeam&) = delete;
   ~ThreadTeam();
@@ -49,6 +51,8 @@ class ThreadTeam {
   }
 
  private:
+  class Binder;
+
   template <class Body>
   static void spread(std::size_t count, const Body& body) {
     using Range = tbb::blocked_range<std::size_t>;
@@ -59,7 +63,9 @@ class ThreadTeam {
   tbb::task_arena* started_arena();
 
   int most_threads_;
+  std::vector<int> cpus_;
   std::unique_ptr<tbb::task_arena> arena_;
+  std::unique_ptr<Binder> binder_;
 };
 
 }  // namespace hostadam

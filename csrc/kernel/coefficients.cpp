@@ -14,6 +14,13 @@ void require(bool holds, const char* name, const char* expected, double value) {
   throw std::invalid_argument(message.str());
 }
 
+/// The output function of SplitMix64.
+std::uint64_t scramble(std::uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9U;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111ebU;
+  return x ^ (x >> 31);
+}
+
 }  // namespace
 
 void Options::validate() const {
@@ -27,7 +34,7 @@ void Options::validate() const {
 
 Coefficients Coefficients::at_step(const Options& options, std::int64_t step,
                                    double grad_multiplier) {
-  const auto& [lr, beta1, beta2, eps, weight_decay, decoupled, maximize, corrected] = options;
+  const auto& [lr, beta1, beta2, eps, weight_decay, decoupled, maximize, corrected, seed] = options;
   const auto t = static_cast<double>(step);
   options.validate();
   require(step >= 1, "step", "at least 1", t);
@@ -46,6 +53,8 @@ Coefficients Coefficients::at_step(const Options& options, std::int64_t step,
       .inverse_sqrt_correction2 = static_cast<float>(1.0 / std::sqrt(correction2)),
       .eps = static_cast<float>(eps),
       .step_size = static_cast<float>(lr / correction1),
+      .noise_key =
+          static_cast<std::uint32_t>(scramble(scramble(seed) + static_cast<std::uint64_t>(step))),
   };
 }
 

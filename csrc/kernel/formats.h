@@ -4,7 +4,7 @@
 //
 // `Isa` is a type local to one isa_*.cpp, which gives everything here internal linkage: the linker
 // can never swap in a copy built for a wider instruction set. It names an xsimd architecture and
-// adds the four conversions that xsimd lacks: load_u16, store_u16, load_f16 and store_f16.
+// adds the conversions that xsimd lacks: a load and a store for each of u8, u16 and f16.
 
 #include <cstddef>
 #include <cstdint>

@@ -15,6 +15,14 @@ struct Avx2 {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(data), halves);
   }
 
+  static xsimd::batch<std::uint32_t, Arch> load_u8(const std::uint8_t* data) {
+    return _mm256_cvtepu8_epi32(_mm_loadu_si64(data));
+  }
+  static void store_u8(std::uint8_t* data, __m256i bytes) {
+    const __m128i halves =
+        _mm_packus_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
+    _mm_storeu_si64(data, _mm_packus_epi16(halves, halves));
+  }
   static xsimd::batch<std::uint32_t, Arch> load_u16(const std::uint16_t* data) {
     return _mm256_cvtepu16_epi32(load(data));
   }

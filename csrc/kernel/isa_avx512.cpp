@@ -15,6 +15,12 @@ struct Avx512 {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(data), halves);
   }
 
+  static xsimd::batch<std::uint32_t, Arch> load_u8(const std::uint8_t* data) {
+    return _mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(data)));
+  }
+  static void store_u8(std::uint8_t* data, __m512i bytes) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(data), _mm512_cvtepi32_epi8(bytes));
+  }
   static xsimd::batch<std::uint32_t, Arch> load_u16(const std::uint16_t* data) {
     return _mm512_cvtepu16_epi32(load(data));
   }

@@ -8,6 +8,17 @@ namespace {
 struct Neon {
   using Arch = xsimd::neon64;
 
+  static xsimd::batch<std::uint32_t, Arch> load_u8(const std::uint8_t* data) {
+    std::uint32_t word = 0;
+    __builtin_memcpy(&word, data, sizeof(word));
+    return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word))));
+  }
+  static void store_u8(std::uint8_t* data, uint32x4_t bytes) {
+    const uint16x4_t halves = vmovn_u32(bytes);
+    const std::uint32_t word =
+        vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves))), 0);
+    __builtin_memcpy(data, &word, sizeof(word));
+  }
   static xsimd::batch<std::uint32_t, Arch> load_u16(const std::uint16_t* data) {
     return vmovl_u16(vld1_u16(data));
   }

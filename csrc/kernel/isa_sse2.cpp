@@ -10,6 +10,17 @@ struct Sse2 {
   using Ints = xsimd::batch<std::int32_t, Arch>;
   using Reals = xsimd::batch<float, Arch>;
 
+  static xsimd::batch<std::uint32_t, Arch> load_u8(const std::uint8_t* data) {
+    int word = 0;
+    __builtin_memcpy(&word, data, sizeof(word));
+    const __m128i zero = _mm_setzero_si128();
+    return _mm_unpacklo_epi16(_mm_unpacklo_epi8(_mm_cvtsi32_si128(word), zero), zero);
+  }
+  static void store_u8(std::uint8_t* data, __m128i bytes) {
+    const __m128i halves = _mm_packs_epi32(bytes, bytes);
+    const int word = _mm_cvtsi128_si32(_mm_packus_epi16(halves, halves));
+    __builtin_memcpy(data, &word, sizeof(word));
+  }
   static xsimd::batch<std::uint32_t, Arch> load_u16(const std::uint16_t* data) {
     return _mm_unpacklo_epi16(_mm_loadu_si64(data), _mm_setzero_si128());
   }

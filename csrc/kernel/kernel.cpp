@@ -13,7 +13,7 @@ namespace hostadam {
 namespace {
 
 using PaddedBlock = std::array<float, kBlockElements>;
-constexpr std::size_t kMostArrays = 6;
+constexpr std::size_t kMostArrays = 7;
 /// A gradient is cleared in runs this short, while it is still in L1.
 constexpr std::size_t kClearElements = 256;
 
@@ -22,59 +22,88 @@ constexpr std::size_t kClearElements = 256;
 // usual eps, but a division by zero beside none.
 constexpr float kSmallestEpsToFlush = 1e-15F;
 
-/// Calls `visit(pointer, bytes per element)` on each array that is present.
+/// Calls `visit(pointer, size)` on each array that is present, `size` being its bytes for `count`
+/// elements.
 template <class Visit>
-void for_each_array(Spans& spans, const Visit& visit) {
-  const auto if_present = [&](auto*& pointer, std::size_t width) {
-    if (pointer != nullptr) visit(pointer, width);
+void for_each_array(Spans& spans, std::size_t count, const Visit& visit) {
+  const auto if_present = [&](auto*& pointer, std::size_t size) {
+    if (pointer != nullptr) visit(pointer, size);
   };
-  if_present(spans.weight, element_bytes(spans.weight_dtype));
-  if_present(spans.grad, element_bytes(spans.grad_dtype));
-  if_present(spans.exp_avg, sizeof(float));
-  if_present(spans.exp_avg_sq, sizeof(float));
-  if_present(spans.max_exp_avg_sq, sizeof(float));
-  if_present(spans.remainder, sizeof(std::int16_t));
-  if_present(spans.master, sizeof(float));
-  if_present(spans.copy, element_bytes(spans.copy_dtype));
+  if_present(spans.weight, count * element_bytes(spans.weight_dtype));
+  if_present(spans.grad, count * element_bytes(spans.grad_dtype));
+  if_present(spans.exp_avg, count * element_bytes(spans.state_dtype));
+  if_present(spans.exp_avg_sq, count * element_bytes(spans.state_dtype));
+  if_present(spans.moment_scales,
+             (count + kScaleElements - 1) / kScaleElements * 2 * sizeof(std::int16_t));
+  if_present(spans.max_exp_avg_sq, count * sizeof(float));
+  if_present(spans.remainder, count * sizeof(std::int16_t));
+  if_present(spans.master, count * sizeof(float));
+  if_present(spans.copy, count * element_bytes(spans.copy_dtype));
 }
 
-void update_tail(const InstructionSet& set, Spans tail, const Coefficients& coefficients) {
-  std::array<PaddedBlock, kMostArrays> blocks{};
-  Spans padded = tail;
-  padded.count = kBlockElements;
-  std::size_t next = 0;
-  for_each_array(padded, [&]<class T>(T*& pointer, std::size_t width) {
-    pointer = static_cast<T*>(std::memcpy(blocks[next++].data(), pointer, tail.count * width));
-  });
+/// A copy of what follows the last whole block, padded with zeros to one more.
+class PaddedTail {
+ public:
+  explicit PaddedTail(const Spans& whole)
+      : tail_(whole.slice(whole.count - (whole.count % kBlockElements),
+                          whole.count % kBlockElements)),
+        padded_(tail_) {
+    padded_.count = kBlockElements;
+    std::size_t next = 0;
+    for_each_array(padded_, tail_.count, [&]<class T>(T*& pointer, std::size_t size) {
+      pointer = static_cast<T*>(std::memcpy(blocks_[next++].data(), pointer, size));
+    });
+  }
+  PaddedTail(const PaddedTail&) = delete;
+  PaddedTail& operator=(const PaddedTail&) = delete;
 
-  set.update_blocks(padded, coefficients);
+  [[nodiscard]] const Spans& spans() const { return padded_; }
 
-  next = 0;
-  for_each_array(tail, [&]<class T>(T*& pointer, [[maybe_unused]] std::size_t width) {
-    if constexpr (!std::is_const_v<T>) std::memcpy(pointer, &blocks[next], tail.count * width);
-    ++next;
-  });
+  void write_back() {
+    std::size_t next = 0;
+    for_each_array(tail_, tail_.count,
+                   [&]<class T>(T*& pointer, [[maybe_unused]] std::size_t size) {
+                     if constexpr (!std::is_const_v<T>) std::memcpy(pointer, &blocks_[next], size);
+                     ++next;
+                   });
+  }
+
+ private:
+  std::array<PaddedBlock, kMostArrays> blocks_{};
+  Spans tail_;
+  Spans padded_;
+};
+
+Spans whole_blocks(Spans spans) {
+  spans.count -= spans.count % kBlockElements;
+  return spans;
 }
 
 void update_any_length(const InstructionSet& set, const Spans& spans,
                        const Coefficients& coefficients) {
-  const std::size_t tail = spans.count % kBlockElements;
-  Spans body = spans;
-  body.count -= tail;
-  set.update_blocks(body, coefficients);
-  if (tail != 0) update_tail(set, spans.slice(body.count, tail), coefficients);
+  set.update_blocks(whole_blocks(spans), coefficients);
+  if (spans.count % kBlockElements == 0) return;
+  PaddedTail tail(spans);
+  set.update_blocks(tail.spans(), coefficients);
+  tail.write_back();
 }
 
 }  // namespace
 
 std::size_t element_bytes(DType dtype) { return dtype == DType::Float32 ? 4 : 2; }
 
+std::size_t element_bytes(StateDType dtype) {
+  if (dtype == StateDType::Int8) return 1;
+  return dtype == StateDType::Float32 ? 4 : 2;
+}
+
 Spans Spans::slice(std::size_t offset, std::size_t length) const {
   Spans part = *this;
   part.count = length;
-  for_each_array(part, [&]<class T>(T*& pointer, std::size_t width) {
+  part.position += offset;
+  for_each_array(part, offset, [&]<class T>(T*& pointer, std::size_t size) {
     using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
-    pointer = reinterpret_cast<T*>(reinterpret_cast<Byte*>(pointer) + (offset * width));
+    pointer = reinterpret_cast<T*>(reinterpret_cast<Byte*>(pointer) + size);
   });
   return part;
 }
@@ -83,6 +112,12 @@ void Spans::validate() const {
   if (count == 0) return;
   if (weight == nullptr || grad == nullptr || exp_avg == nullptr || exp_avg_sq == nullptr) {
     throw std::invalid_argument("weight, grad, exp_avg and exp_avg_sq are all needed");
+  }
+  if ((state_dtype == StateDType::Int8) != (moment_scales != nullptr)) {
+    throw std::invalid_argument("moment_scales go with int8 moments, and with no others");
+  }
+  if (state_dtype == StateDType::Int8 && position % kScaleElements != 0) {
+    throw std::invalid_argument("int8 moments cannot be cut inside a block");
   }
   const bool split = remainder != nullptr;
   const bool mastered = master != nullptr;
@@ -111,6 +146,14 @@ void Kernel::update(const Spans& spans, const Coefficients& coefficients) const 
     update_any_length(*set_, run, coefficients);
     std::memset(const_cast<void*>(run.grad), 0, run.count * element_bytes(run.grad_dtype));
   }
+}
+
+void Kernel::convert_moments(const Spans& from, const Spans& to) const {
+  set_->convert_blocks(whole_blocks(from), whole_blocks(to));
+  if (from.count % kBlockElements == 0) return;
+  PaddedTail tail(to);
+  set_->convert_blocks(PaddedTail(from).spans(), tail.spans());
+  tail.write_back();
 }
 
 double Kernel::sum_of_squares(const void* data, DType dtype, std::size_t count) const {

@@ -10,6 +10,7 @@
 
 #include "kernel/formats.h"
 #include "kernel/instruction_set.h"
+#include "kernel/moment_codecs.h"
 #include "kernel/weight_codecs.h"
 
 namespace hostadam {
@@ -25,52 +26,69 @@ Floats<Isa> over_root(Floats<Isa> numerator, Floats<Isa> square, float scale, fl
 }
 
 // The arguments come by value so that the compiler knows that no store changes them.
-template <class Isa, class GradFormat, class Weight>
-[[gnu::flatten]] void adam_loop(const Spans spans, const Weight weight, const Coefficients c) {
+template <class Isa, class GradFormat, class Weight, class Moments>
+[[gnu::flatten, gnu::noinline]] void adam_loop(const Spans spans, const Weight weight,
+                                               const Moments moments, const Coefficients c) {
   using V = Floats<Isa>;
-  using Moment = Float32Format<Isa>;
   const auto* grad = static_cast<const typename GradFormat::Stored*>(spans.grad);
   const bool amsgrad = spans.max_exp_avg_sq != nullptr;
   const bool coupled = c.coupled_decay != 0.0F;
   // Like torch.lerp, interpolate from the nearer end, so that beta1 = 0 gives the gradient exactly.
   const bool from_average = c.one_minus_beta1 < 0.5F;
+  const CounterNoise<Isa> noise(spans.position, c.noise_key);
 
   for (std::size_t block = 0; block < spans.count; block += kBlockElements) {
     weight.prefetch(block);
     prefetch_block<Isa, Weight::kAhead>(grad + block);
-    prefetch_block<Isa, Weight::kAhead>(spans.exp_avg + block);
-    prefetch_block<Isa, Weight::kAhead>(spans.exp_avg_sq + block);
+    moments.template prefetch<Weight::kAhead>(block);
     if (amsgrad) prefetch_block<Isa, Weight::kAhead>(spans.max_exp_avg_sq + block);
 
-    for (std::size_t lane = 0; lane < kBlockElements; lane += V::size) {
-      const std::size_t i = block + lane;
+    MomentBlock<Isa> averages;
+    moments.load(block, averages);
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < kBlockVectors<Isa>; ++k) {
+      const std::size_t i = block + (k * V::size);
       const V w = weight.load(i);
       V g = GradFormat::load(grad + i) * c.grad_multiplier;
       if (coupled) g += w * c.coupled_decay;
 
-      V m = Moment::load(spans.exp_avg + i);
+      V& m = averages.first[k];
       m = from_average ? m + ((g - m) * c.one_minus_beta1) : g - ((g - m) * c.beta1);
-      Moment::store(spans.exp_avg + i, m);
-
-      V v = (Moment::load(spans.exp_avg_sq + i) * c.beta2) + (g * c.one_minus_beta2 * g);
-      Moment::store(spans.exp_avg_sq + i, v);
+      V v = (averages.second[k] * c.beta2) + (g * c.one_minus_beta2 * g);
+      averages.second[k] = v;
       if (amsgrad) {
-        const V most = Moment::load(spans.max_exp_avg_sq + i);
+        const V most = Float32Format<Isa>::load(spans.max_exp_avg_sq + i);
         v = xsimd::select((most > v) | xsimd::isnan(most), most, v);
-        Moment::store(spans.max_exp_avg_sq + i, v);
+        Float32Format<Isa>::store(spans.max_exp_avg_sq + i, v);
       }
 
       const V change = over_root<Isa>(m * c.step_size, v, c.inverse_sqrt_correction2, c.eps);
       weight.store(i, (w * c.decoupled_factor) - change);
     }
+    moments.store(block, averages, noise);
   }
 }
 
 template <class Isa>
 void update_blocks(const Spans& spans, const Coefficients& coefficients) {
   with_weight_codec<Isa>(spans, [&](auto weight) {
-    with_format<Isa>(spans.grad_dtype, [&]<class GradFormat>(GradFormat) {
-      adam_loop<Isa, GradFormat>(spans, weight, coefficients);
+    with_moment_codec<Isa>(spans, [&](auto moments) {
+      with_format<Isa>(spans.grad_dtype, [&]<class GradFormat>(GradFormat) {
+        adam_loop<Isa, GradFormat>(spans, weight, moments, coefficients);
+      });
+    });
+  });
+}
+
+template <class Isa>
+void convert_blocks(const Spans& from, const Spans& to) {
+  with_moment_codec<Isa>(from, [&](auto source) {
+    with_moment_codec<Isa>(to, [&](auto target) {
+      for (std::size_t block = 0; block < from.count; block += kBlockElements) {
+        MomentBlock<Isa> averages;
+        source.load(block, averages);
+        target.store(block, averages, NoNoise<Isa>{});
+      }
     });
   });
 }
@@ -80,7 +98,7 @@ template <class Isa, class Format>
 [[gnu::flatten]] double squares_loop(const typename Format::Stored* data, std::size_t count) {
   using V = Floats<Isa>;
   constexpr std::size_t kAhead = 2048;
-  constexpr std::size_t kVectors = kBlockElements / V::size;
+  constexpr std::size_t kVectors = kBlockVectors<Isa>;
   // Each fp32 lane takes 128 terms before it is added to its double.
   constexpr std::size_t kRunElements = 128 * kBlockElements;
 
@@ -114,7 +132,7 @@ double sum_block_squares(const void* data, DType dtype, std::size_t count) {
 
 template <class Isa>
 consteval InstructionSet instruction_set(const char* name) noexcept {
-  return {name, &update_blocks<Isa>, &sum_block_squares<Isa>};
+  return {name, &update_blocks<Isa>, &convert_blocks<Isa>, &sum_block_squares<Isa>};
 }
 
 }  // namespace hostadam

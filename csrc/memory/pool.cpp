@@ -32,7 +32,7 @@ Block::~Block() {
   if (slab_) slab_->discard(bytes_);
 }
 
-std::vector<Block> allocate_blocks(std::span<const std::size_t> sizes_bytes) {
+std::vector<Block> allocate_blocks(std::span<const std::size_t> sizes_bytes, int numa_node) {
   std::vector<Block> blocks;
   blocks.reserve(sizes_bytes.size());
   while (blocks.size() < sizes_bytes.size()) {
@@ -42,7 +42,7 @@ std::vector<Block> allocate_blocks(std::span<const std::size_t> sizes_bytes) {
       total += footprint(sizes_bytes[end++]);
     }
 
-    const auto slab = std::make_shared<Slab>(total);
+    const auto slab = std::make_shared<Slab>(total, numa_node);
     for (std::size_t offset = 0; blocks.size() < end;) {
       const std::size_t size = sizes_bytes[blocks.size()];
       blocks.emplace_back(slab, slab->bytes().subspan(offset, size));

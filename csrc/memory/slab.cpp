@@ -1,9 +1,12 @@
 #include "memory/slab.h"
 
+#include <linux/mempolicy.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <cstdint>
 #include <functional>
@@ -82,11 +85,20 @@ std::span<std::byte> map_on_huge_page_boundary(std::size_t size) {
   return {raw + head, size};
 }
 
+/// Containers often refuse the call, and first touch then decides.
+void prefer_node(std::span<std::byte> bytes, int node) {
+  constexpr int kMostNodes = 1024;
+  if (node < 0 || node >= kMostNodes) return;
+  std::array<std::uint64_t, kMostNodes / 64> mask{};
+  mask.at(node / 64) = std::uint64_t{1} << (node % 64);
+  syscall(SYS_mbind, bytes.data(), bytes.size(), MPOL_PREFERRED, mask.data(), kMostNodes + 1, 0);
+}
+
 }  // namespace
 
 std::size_t page_bytes() { return static_cast<std::size_t>(getpagesize()); }
 
-Slab::Slab(std::size_t size_bytes) : owner_(getpid()) {
+Slab::Slab(std::size_t size_bytes, int numa_node) : owner_(getpid()) {
   SlabList& list = slab_list();
   // Held throughout, so that no fork sees the slab mapped but unlisted.
   const std::scoped_lock lock(list.mutex);
@@ -102,6 +114,7 @@ Slab::Slab(std::size_t size_bytes) : owner_(getpid()) {
   }
   // A kernel without transparent huge pages refuses, and small pages serve.
   madvise(bytes_.data(), bytes_.size(), MADV_HUGEPAGE);
+  prefer_node(bytes_, numa_node);
 }
 
 Slab::~Slab() {

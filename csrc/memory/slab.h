@@ -21,7 +21,7 @@ std::size_t page_bytes();
 class Slab {
  public:
   /// Throws OutOfMemory.
-  explicit Slab(std::size_t size_bytes);
+  explicit Slab(std::size_t size_bytes, int numa_node = -1);
   Slab(const Slab&) = delete;
   Slab& operator=(const Slab&) = delete;
   ~Slab();

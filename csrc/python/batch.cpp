@@ -10,9 +10,39 @@ namespace {
 /// With many small tensors the time goes to cache misses on the objects that describe them.
 constexpr std::size_t kAhead = 4;
 
+/// Points `target` at a host tensor of the given type that is laid out like `model`.
+template <class T>
+bool bind(TensorReader& reader, T*& target, py::handle tensor, DLDataTypeCode code, int bits,
+          const TensorView& model) {
+  const auto view = reader.read(tensor);
+  if (!view) return false;
+  target = static_cast<T*>(view->data());
+  return view->has_type(code, bits) && view->device() == Location::kHost &&
+         view->has_layout_of(model);
+}
+
+/// `spans` has its count and its state dtype.
+bool bind_moments(TensorReader& reader, Spans& spans, py::handle first, py::handle second,
+                  py::handle scales, const TensorView& model) {
+  const bool int8 = spans.state_dtype == StateDType::Int8;
+  const DLDataTypeCode wide = spans.state_dtype == StateDType::Float32 ? kDLFloat : kDLBfloat;
+  const DLDataTypeCode code = int8 ? kDLInt : wide;
+  const auto bits = static_cast<int>(8 * element_bytes(spans.state_dtype));
+  if (!bind(reader, spans.exp_avg, first, code, bits, model) ||
+      !bind(reader, spans.exp_avg_sq, second, code, bits, model)) {
+    return false;
+  }
+  if (!int8) return true;
+  const auto view = reader.read(scales);
+  return view && bind(reader, spans.moment_scales, scales, kDLInt, 16, *view) && view->is_dense() &&
+         view->count() == 2 * ((spans.count + kScaleElements - 1) / kScaleElements);
+}
+
 }  // namespace
 
-Batch::Entry Batch::look_up(py::handle weight, py::handle grad, py::handle state) const {
+Batch::Entry Batch::look_up(py::handle weight, py::handle grad, py::handle state,
+                            StateDType state_dtype) const {
+  const bool int8 = state_dtype == StateDType::Int8;
   const auto own = [](py::handle object) { return py::reinterpret_borrow<py::object>(object); };
   const auto get = [&](const py::str& key) {
     return own(PyDict_Check(state.ptr()) ? PyDict_GetItem(state.ptr(), key.ptr()) : nullptr);
@@ -21,14 +51,15 @@ Batch::Entry Batch::look_up(py::handle weight, py::handle grad, py::handle state
           .weight = own(weight),
           .grad = own(grad),
           .step = get(step_),
-          .exp_avg = get(exp_avg_),
-          .exp_avg_sq = get(exp_avg_sq_),
+          .exp_avg = get(int8 ? exp_avg_int8_ : exp_avg_),
+          .exp_avg_sq = get(int8 ? exp_avg_sq_int8_ : exp_avg_sq_),
+          .scales = int8 ? get(scales_) : py::object(),
           .max_exp_avg_sq = get(max_exp_avg_sq_),
           .master = get(master_),
           .remainder = get(remainder_)};
 }
 
-bool Batch::read(const Entry& entry, const Options& options, bool amsgrad) {
+bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, StateDType state_dtype) {
   const auto g = reader_.read(entry.grad);
   const auto w = reader_.read(entry.weight);
   if (!w || !g || !w->is_dense() || !g->has_layout_of(*w)) return false;
@@ -46,21 +77,17 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad) {
                       .location = {.device = *device}};
   if (*device != Location::kHost) update.location.stream = reader_.current_stream(*device);
 
-  const auto bind = [&]<class T>(T*& target, py::handle tensor) {
-    const auto view = reader_.read(tensor);
-    if (!view) return false;
-    target = static_cast<T*>(view->data());
-    return view->has_type(std::is_integral_v<T> ? kDLInt : kDLFloat, 8 * sizeof(T)) &&
-           view->device() == Location::kHost && view->has_layout_of(*w);
-  };
   Spans& spans = update.spans;
-  if (!bind(spans.exp_avg, entry.exp_avg) || !bind(spans.exp_avg_sq, entry.exp_avg_sq))
+  spans.state_dtype = state_dtype;
+  if (!bind_moments(reader_, spans, entry.exp_avg, entry.exp_avg_sq, entry.scales, *w))
     return false;
-  if (amsgrad && !bind(spans.max_exp_avg_sq, entry.max_exp_avg_sq)) return false;
-  if (*weight_dtype != DType::Float32) {
-    const bool split = *weight_dtype == DType::BFloat16 && !entry.master;
-    if (!(split ? bind(spans.remainder, entry.remainder) : bind(spans.master, entry.master)))
-      return false;
+  if (amsgrad && !bind(reader_, spans.max_exp_avg_sq, entry.max_exp_avg_sq, kDLFloat, 32, *w)) {
+    return false;
+  }
+  if (*weight_dtype == DType::BFloat16 && !entry.master) {
+    if (!bind(reader_, spans.remainder, entry.remainder, kDLInt, 16, *w)) return false;
+  } else if (*weight_dtype != DType::Float32) {
+    if (!bind(reader_, spans.master, entry.master, kDLFloat, 32, *w)) return false;
   }
 
   double steps = -1;
@@ -88,7 +115,8 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad) {
 }
 
 std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& grads,
-                                    const py::list& states, const Options& options, bool amsgrad) {
+                                    const py::list& states, const Options& options, bool amsgrad,
+                                    StateDType state_dtype) {
   const std::size_t count = weights.size();
   const std::size_t first = entries_.size();
   if (first == 0) {
@@ -96,28 +124,30 @@ std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& gra
     updates_.reserve(count);
   }
   for (std::size_t i = 0; i < count; ++i)
-    entries_.push_back(look_up(weights[i], grads[i], states[i]));
+    entries_.push_back(look_up(weights[i], grads[i], states[i], state_dtype));
 
   std::vector<std::size_t> left_out;
   for (std::size_t i = 0; i < count; ++i) {
     if (i + kAhead < count) {
       for (const py::handle tensor : entries_[first + i + kAhead].all()) prefetch_tensor(tensor);
     }
-    if (!read(entries_[first + i], options, amsgrad)) left_out.push_back(i);
+    if (!read(entries_[first + i], options, amsgrad, state_dtype)) left_out.push_back(i);
   }
   return left_out;
 }
 
-void Batch::run(Engine& engine, double grad_multiplier) {
+StepSeconds Batch::run(Engine& engine, double grad_multiplier) {
+  StepSeconds seconds;
   {
     const py::gil_scoped_release release;
-    engine.step(updates_, grad_multiplier);
+    seconds = engine.step(updates_, grad_multiplier);
   }
   advance();
+  return seconds;
 }
 
-void Batch::run_piece(Engine& engine, double grad_multiplier, std::size_t index, std::size_t start,
-                      py::handle copy, bool clear_grad) {
+StepSeconds Batch::run_piece(Engine& engine, double grad_multiplier, std::size_t index,
+                             std::size_t start, py::handle copy, bool clear_grad) {
   TensorUpdate piece = updates_.at(index);
   const auto view = reader_.read(copy);
   const auto dtype = view ? view->float_dtype() : std::nullopt;
@@ -130,7 +160,7 @@ void Batch::run_piece(Engine& engine, double grad_multiplier, std::size_t index,
   piece.spans.copy_dtype = *dtype;
   piece.spans.clear_grad = clear_grad;
   const py::gil_scoped_release release;
-  engine.step({&piece, 1}, grad_multiplier);
+  return engine.step({&piece, 1}, grad_multiplier);
 }
 
 void Batch::advance() {
@@ -147,6 +177,20 @@ std::size_t Batch::elements() const {
   std::size_t total = 0;
   for (const TensorUpdate& update : updates_) total += update.spans.count;
   return total;
+}
+
+void convert_int8(const py::tuple& wide, const py::tuple& narrow, bool to_int8) {
+  TensorReader reader;
+  const auto model = reader.read(wide[0]);
+  Spans floats{.count = model ? model->count() : 0};
+  Spans bytes{.count = floats.count, .state_dtype = StateDType::Int8};
+  if (!model || !model->is_dense() || !bind_moments(reader, floats, wide[0], wide[1], {}, *model) ||
+      !bind_moments(reader, bytes, narrow[0], narrow[1], narrow[2], *model)) {
+    throw py::value_error("the moments to convert differ in layout or have the wrong dtypes");
+  }
+  const Kernel kernel;
+  const py::gil_scoped_release release;
+  kernel.convert_moments(to_int8 ? floats : bytes, to_int8 ? bytes : floats);
 }
 
 std::pair<py::list, py::list> with_gradients(const py::iterable& params) {

@@ -20,14 +20,15 @@ class Batch {
   /// Takes parallel lists, with torch's per-parameter dictionaries as `states`. Returns the
   /// positions left out because the engine cannot take them as they are.
   std::vector<std::size_t> add(const pybind11::list& weights, const pybind11::list& grads,
-                               const pybind11::list& states, const Options& options, bool amsgrad);
+                               const pybind11::list& states, const Options& options, bool amsgrad,
+                               StateDType state_dtype);
 
   /// Steps every tensor without the GIL, then calls advance().
-  void run(Engine& engine, double grad_multiplier);
+  StepSeconds run(Engine& engine, double grad_multiplier);
   /// Steps the part of tensor `index` that begins at `start` and is as long as `copy`, which
   /// receives the new weights too.
-  void run_piece(Engine& engine, double grad_multiplier, std::size_t index, std::size_t start,
-                 pybind11::handle copy, bool clear_grad);
+  StepSeconds run_piece(Engine& engine, double grad_multiplier, std::size_t index,
+                        std::size_t start, pybind11::handle copy, bool clear_grad);
   /// Counts the step in each tensor's state.
   void advance();
   [[nodiscard]] std::size_t elements() const;
@@ -35,17 +36,17 @@ class Batch {
  private:
   /// One parameter's tensors. What its state lacks is null.
   struct Entry {
-    pybind11::object state, weight, grad, step, exp_avg, exp_avg_sq, max_exp_avg_sq, master,
+    pybind11::object state, weight, grad, step, exp_avg, exp_avg_sq, scales, max_exp_avg_sq, master,
         remainder;
 
-    [[nodiscard]] std::array<pybind11::handle, 8> all() const {
-      return {weight, grad, step, exp_avg, exp_avg_sq, max_exp_avg_sq, master, remainder};
+    [[nodiscard]] std::array<pybind11::handle, 9> all() const {
+      return {weight, grad, step, exp_avg, exp_avg_sq, scales, max_exp_avg_sq, master, remainder};
     }
   };
 
   [[nodiscard]] Entry look_up(pybind11::handle weight, pybind11::handle grad,
-                              pybind11::handle state) const;
-  bool read(const Entry& entry, const Options& options, bool amsgrad);
+                              pybind11::handle state, StateDType state_dtype) const;
+  bool read(const Entry& entry, const Options& options, bool amsgrad, StateDType state_dtype);
 
   TensorReader reader_;
   std::vector<Entry> entries_;
@@ -56,10 +57,17 @@ class Batch {
   pybind11::str step_{"step"};
   pybind11::str exp_avg_{"exp_avg"};
   pybind11::str exp_avg_sq_{"exp_avg_sq"};
+  pybind11::str exp_avg_int8_{"exp_avg_int8"};
+  pybind11::str exp_avg_sq_int8_{"exp_avg_sq_int8"};
+  pybind11::str scales_{"moment_scales"};
   pybind11::str max_exp_avg_sq_{"max_exp_avg_sq"};
   pybind11::str remainder_{"remainder"};
   pybind11::str master_{"master"};
 };
+
+/// Converts between fp32 moments and int8 ones with their scales. All are dense and on the host,
+/// and the four moments have one layout.
+void convert_int8(const pybind11::tuple& wide, const pybind11::tuple& narrow, bool to_int8);
 
 /// The parameters that have a gradient, and those gradients.
 std::pair<pybind11::list, pybind11::list> with_gradients(const pybind11::iterable& params);

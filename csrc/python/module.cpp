@@ -16,8 +16,12 @@ void bind_memory(py::module_& module) {
     return py::buffer_info(reinterpret_cast<unsigned char*>(block.bytes().data()),
                            static_cast<py::ssize_t>(block.bytes().size()));
   });
-  module.def("allocate_blocks",
-             [](const std::vector<std::size_t>& sizes) { return allocate_blocks(sizes); });
+  module.def(
+      "allocate_blocks",
+      [](const std::vector<std::size_t>& sizes, int numa_node) {
+        return allocate_blocks(sizes, numa_node);
+      },
+      "sizes_bytes"_a, "numa_node"_a = -1);
   module.def("is_pooled", [](std::uintptr_t address) {
     return is_pooled(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
   });
@@ -25,16 +29,27 @@ void bind_memory(py::module_& module) {
 
 void bind_engine(py::module_& module) {
   py::class_<Options>(module, "Options")
-      .def(py::init<double, double, double, double, double, bool, bool, bool>(), "lr"_a, "beta1"_a,
-           "beta2"_a, "eps"_a, "weight_decay"_a, "decoupled_weight_decay"_a, "maximize"_a,
-           "bias_correction"_a)
+      .def(py::init<double, double, double, double, double, bool, bool, bool, std::uint64_t>(),
+           "lr"_a, "beta1"_a, "beta2"_a, "eps"_a, "weight_decay"_a, "decoupled_weight_decay"_a,
+           "maximize"_a, "bias_correction"_a, "seed"_a)
       .def("validate", &Options::validate);
 
+  py::enum_<StateDType>(module, "StateDType")
+      .value("float32", StateDType::Float32)
+      .value("bfloat16", StateDType::BFloat16)
+      .value("int8", StateDType::Int8);
+  py::class_<StepSeconds>(module, "StepSeconds")
+      .def_readonly("waiting", &StepSeconds::waiting)
+      .def_readonly("copy_in", &StepSeconds::copy_in)
+      .def_readonly("update", &StepSeconds::update)
+      .def_readonly("copy_out", &StepSeconds::copy_out);
+
   py::class_<Engine>(module, "Engine")
-      .def(py::init([](int num_threads) {
-             return std::make_unique<Engine>(EngineConfig{.num_threads = num_threads});
+      .def(py::init([](int num_threads, const std::vector<int>& cpus, int numa_node) {
+             return std::make_unique<Engine>(
+                 EngineConfig{.num_threads = num_threads, .cpus = cpus, .numa_node = numa_node});
            }),
-           "num_threads"_a)
+           "num_threads"_a, "cpus"_a = std::vector<int>(), "numa_node"_a = -1)
       .def("sums_of_squares", &sums_of_squares)
       .def("first_touch",
            [](Engine& engine, const std::vector<const Block*>& blocks) {
@@ -46,6 +61,7 @@ void bind_engine(py::module_& module) {
            })
       .def("take_warnings", &Engine::take_warnings)
       .def_property_readonly("num_threads", &Engine::num_threads)
+      .def_property_readonly("staging_bytes", &Engine::staging_bytes)
       .def_property_readonly("isa", &Engine::isa);
 
   py::class_<Batch>(module, "Batch")
@@ -56,6 +72,8 @@ void bind_engine(py::module_& module) {
       .def("advance", &Batch::advance)
       .def_property_readonly("elements", &Batch::elements);
 
+  module.attr("SCALE_ELEMENTS") = kScaleElements;
+  module.def("convert_int8", &convert_int8);
   module.def("with_gradients", &with_gradients);
   module.def("available_isas", &Kernel::available);
   module.def("notify_exit", &notify_exit);

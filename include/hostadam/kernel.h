@@ -9,7 +9,14 @@ namespace hostadam {
 
 enum class DType : std::uint8_t { Float32, BFloat16, Float16 };
 
+/// How both moments are stored. The reduced formats round stochastically.
+enum class StateDType : std::uint8_t { Float32, BFloat16, Int8 };
+
+/// Int8 moments have two scales, one per moment, for every this many elements.
+inline constexpr std::size_t kScaleElements = 32;
+
 std::size_t element_bytes(DType dtype);
+std::size_t element_bytes(StateDType dtype);
 
 /// The hyperparameters of torch.optim.Adam, with AdamW's decay as the default.
 struct Options {
@@ -21,6 +28,8 @@ struct Options {
   bool decoupled_weight_decay = true;
   bool maximize = false;
   bool bias_correction = true;
+  /// Of the rounding noise.
+  std::uint64_t seed = 0;
 
   /// Throws std::invalid_argument where the formula has no meaning.
   void validate() const;
@@ -43,6 +52,7 @@ struct Coefficients {
   float inverse_sqrt_correction2;
   float eps;
   float step_size;
+  std::uint32_t noise_key;
 };
 
 /// `count` elements of each array of one tensor. Nothing is owned, and no alignment is needed.
@@ -52,8 +62,11 @@ struct Spans {
   DType weight_dtype = DType::Float32;
   const void* grad = nullptr;
   DType grad_dtype = DType::Float32;
-  float* exp_avg = nullptr;
-  float* exp_avg_sq = nullptr;
+  void* exp_avg = nullptr;
+  void* exp_avg_sq = nullptr;
+  StateDType state_dtype = StateDType::Float32;
+  /// For Int8 moments alone.
+  std::int16_t* moment_scales = nullptr;
   /// Selects AMSGrad when set.
   float* max_exp_avg_sq = nullptr;
   /// A bf16 weight needs one of these two, an fp16 weight needs `master`, an fp32 weight neither.
@@ -66,7 +79,10 @@ struct Spans {
   DType copy_dtype = DType::BFloat16;
   /// Overwrites `grad` with zeros once it has been read.
   bool clear_grad = false;
+  /// The index of the first element within its tensor, on which the rounding noise depends.
+  std::size_t position = 0;
 
+  /// With Int8 moments, `offset` must be a multiple of kScaleElements.
   [[nodiscard]] Spans slice(std::size_t offset, std::size_t length) const;
   /// Throws std::invalid_argument if an array is missing or does not suit the weight's dtype.
   void validate() const;
@@ -88,6 +104,8 @@ class Kernel {
 
   /// Runs on the calling thread. `spans` must pass validate().
   void update(const Spans& spans, const Coefficients& coefficients) const;
+  /// Copies the moments of `from` to `to`, which has the same count, rounding to nearest.
+  void convert_moments(const Spans& from, const Spans& to) const;
   [[nodiscard]] double sum_of_squares(const void* data, DType dtype, std::size_t count) const;
 
  private:

@@ -28,8 +28,9 @@ class Block {
 };
 
 /// Packs one block per size, each on a cache line of its own, into slabs of just the size needed.
-/// No page is touched. Throws OutOfMemory.
-std::vector<Block> allocate_blocks(std::span<const std::size_t> sizes_bytes);
+/// Pages come from `numa_node`, if one is given, while it has any. No page is touched. Throws
+/// OutOfMemory.
+std::vector<Block> allocate_blocks(std::span<const std::size_t> sizes_bytes, int numa_node = -1);
 
 /// Whether `address` lies in a slab that this process allocated.
 bool is_pooled(const void* address);

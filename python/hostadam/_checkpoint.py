@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hostadam import _options, _shards, _state, _tensors
+from hostadam import _moments, _options, _shards, _state, _tensors
 from hostadam._loans import Loans
 from hostadam._options import Group
+from hostadam._pool import Placement, is_pooled
 
 FORMAT_KEY = "hostadam_format"
 FORMAT_VERSION = 1
@@ -26,28 +27,30 @@ class Loaded:
     int_steps: bool
     groups: list[Group] = field(default_factory=list)
     state: defaultdict[Any, Any] = field(default_factory=lambda: defaultdict(dict))
-    placements: list[_state.Placement] = field(default_factory=list)
+    placements: list[Placement] = field(default_factory=list)
     loans: Loans = field(default_factory=Loans)
 
-    def add(self, param: Tensor, saved: _state.State, live: Mapping[str, Any]) -> None:
-        own_keys = {"step", *_state.ARRAY_DTYPES}
-        state = self.state[param] = {k: v for k, v in saved.items() if k not in own_keys}
+    def add(
+        self, param: Tensor, saved: _state.State, live: Mapping[str, Any], state_dtype: str
+    ) -> None:
+        state = self.state[param] = {k: v for k, v in saved.items() if k not in _state.ARRAY_KEYS}
         if not saved:
             return
         state["step"] = _state.counter(saved["step"], self.int_steps, param)
-        for key in _state.array_keys(param, saved, amsgrad=True):
-            if key not in saved:
+        saved = _moments.recoded(saved, param, state_dtype)
+        for array in _state.arrays(param, saved, True, state_dtype):
+            if array.key not in saved:
                 continue
-            source = _state.source_of(saved, key)
-            if source is None or not _state.is_usable(source, key, param):
-                self.placements.append(_state.Placement(state, key, param, source))
-            elif _state.is_pooled(source) and _is_same_memory(source, live.get(key)):
-                state[key] = live[key]
+            source = _state.source_of(saved, array.key)
+            if source is None or not array.is_met_by(source):
+                self.placements.append(Placement(state, array, source))
+            elif is_pooled(source) and _is_same_memory(source, live.get(array.key)):
+                state[array.key] = live[array.key]
             # Neither an inference tensor nor another hostadam optimizer's would show a later write.
-            elif _state.is_pooled(source) or source.is_inference():
-                self.placements.append(_state.Placement(state, key, param, source))
+            elif is_pooled(source) or source.is_inference():
+                self.placements.append(Placement(state, array, source))
             else:
-                self.loans.borrow(state, key, param, source)
+                self.loans.borrow(state, array, source)
 
 
 def _is_same_memory(a: Tensor, b: Any) -> bool:
@@ -85,6 +88,9 @@ def _merged_group(saved: Group, live: Group, defaults: Group, keep_decay_mode: b
     # A checkpoint without these keys was trained without them, whatever this optimizer was given.
     group = {**defaults, "amsgrad": False, "maximize": False, _DECAY_MODE: mode, **settings}
     group.update(params=live["params"], capturable=False, differentiable=False)
+    # The format is this optimizer's choice, and the state is converted to it.
+    group.pop("state_dtype", None)
+    group.update({key: live[key] for key in live.keys() & {"state_dtype"}})
     if "param_names" in live:
         group.setdefault("param_names", live["param_names"])
     if _is_deepspeeds(saved):
@@ -154,11 +160,12 @@ def read(
                 continue
             entry = unclaimed.pop(key)
             try:
+                _moments.check_shardable(param, _moments.of_group(live))
                 _state.check(entry, param)
             except ValueError as error:
                 name = _tensors.describe(live, index, param)
                 raise ValueError(f"cannot load {name}: {error}") from None
-            loaded.add(param, entry, live_state.get(param) or {})
+            loaded.add(param, entry, live_state.get(param) or {}, _moments.of_group(live))
 
         if _is_deepspeeds(saved) and "amsgrad" not in saved:
             states = (loaded.state.get(param, {}) for param in live["params"])

@@ -11,37 +11,38 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hostadam import _core, _shards, _state
+from hostadam import _shards, _state
+from hostadam._pool import Placement, Pool
 
 CHUNK_BYTES = 64 << 20
 
 
 class _Loan(NamedTuple):
-    placement: _state.Placement
+    placement: Placement
     lender: Tensor
     version: int
 
     @property
     def is_current(self) -> bool:
         """False once someone has put another tensor in the state."""
-        state, key, weight, alias = self.placement
-        return state.get(key) is alias and _shards.mismatch(alias, weight) is None
+        state, array, alias = self.placement
+        return state.get(array.key) is alias and _shards.mismatch(alias, array.like) is None
 
 
 class Loans:
     def __init__(self) -> None:
         self._open: deque[_Loan] = deque()
 
-    def borrow(self, state: _state.State, key: str, weight: Tensor, lender: Tensor) -> None:
+    def borrow(self, state: _state.State, array: _state.Array, lender: Tensor) -> None:
         # `.data` counts its versions apart, so that edits to our state are not the lender's.
         lender = _shards.local(lender)
-        state[key] = _shards.sharded_like(weight, _shards.local_array(lender.data))
-        placement = _state.Placement(state, key, weight, state[key])
+        state[array.key] = _shards.sharded_like(array.like, _shards.local_array(lender.data))
+        placement = Placement(state, array, state[array.key])
         self._open.append(_Loan(placement, lender, lender._version))
 
     @property
     def nbytes(self) -> int:
-        return sum(loan.placement.nbytes for loan in self._open)
+        return sum(loan.placement.array.nbytes for loan in self._open)
 
     def check(self) -> None:
         if any(loan.lender._version != loan.version and loan.is_current for loan in self._open):
@@ -51,18 +52,18 @@ class Loans:
                 "load a copy.deepcopy() of the dictionary instead"
             )
 
-    def settle(self, engine: _core.Engine) -> None:
+    def settle(self, pool: Pool) -> None:
         """Moves everything into the pool."""
         self.check()
         while self._open:
             count, nbytes = 0, 0
             for loan in self._open:
-                nbytes += loan.placement.nbytes
+                nbytes += loan.placement.array.nbytes
                 if count and nbytes > CHUNK_BYTES:
                     break
                 count += 1
             chunk = [loan.placement for loan in islice(self._open, count) if loan.is_current]
-            _state.place(chunk, engine)
+            pool.place(chunk, alone=True)
             del chunk
             for _ in range(count):
                 self._open.popleft()

@@ -10,7 +10,19 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from hostadam import _checkpoint, _clipping, _core, _imports, _loans, _options, _state
+from hostadam import (
+    _checkpoint,
+    _clipping,
+    _core,
+    _imports,
+    _loans,
+    _moments,
+    _options,
+    _pool,
+    _shards,
+    _state,
+    _stats,
+)
 from hostadam._runtime import Runtime
 from hostadam._step import Copy, Step
 
@@ -32,7 +44,9 @@ class Adam(torch.optim.Adam):
     fp16 parameters too. `foreach` and `fused` pick torch's kernels and change nothing here.
 
     Args:
-        num_threads: the most threads for the update; by default, every CPU the process may use.
+        state_dtype: how the moments are stored: "float32", "bfloat16" or "int8". Also per group.
+        seed: of the noise with which the last two formats round.
+        num_threads: the most threads for the update; by default, this rank's share of the CPUs.
         max_grad_norm: clips the global norm within the update, leaving `.grad` as it is. A step
             whose norm is not finite is skipped with a warning.
         grad_norm_group: what the other ranks hold, unless all parameters are DTensors that span
@@ -57,11 +71,13 @@ class Adam(torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        state_dtype: str | torch.dtype = "float32",
+        seed: int = 0,
         num_threads: int | None = None,
         max_grad_norm: float | None = None,
         grad_norm_group: Any = None,
     ) -> None:
-        defaults = {
+        defaults: dict[str, Any] = {
             "lr": lr,
             "betas": betas,
             "eps": eps,
@@ -74,6 +90,10 @@ class Adam(torch.optim.Adam):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
+        if _moments.parse(state_dtype) != "float32":
+            defaults["state_dtype"] = state_dtype
+        if _options.seed(seed) != 0:
+            defaults["seed"] = seed
         _imports.catch_up()
         self._runtime = Runtime(num_threads, max_grad_norm, grad_norm_group)
         Optimizer.__init__(self, params, _options.normalized(defaults))
@@ -123,6 +143,23 @@ class Adam(torch.optim.Adam):
                     raise ValueError(f"{name} applies to the whole optimizer, not to one group")
             param_group.update(_options.normalized({**self.defaults, **param_group}))
         super().add_param_group(param_group)
+        try:
+            for param in param_group["params"]:
+                _moments.check_shardable(param, _moments.of_group(param_group))
+        except ValueError:
+            self.param_groups.pop()
+            raise
+
+    def stats(self) -> dict[str, Any]:
+        """Host bytes by use, and the seconds of the last step by phase. See docs/memory.md."""
+        engine = self._runtime.engine
+        return {
+            "host_bytes": _stats.host_bytes(self.state, engine.staging_bytes),
+            "last_step_seconds": self._runtime.times.report(),
+            "threads": engine.num_threads,
+            "numa_node": self._runtime.pool.numa_node,
+            "isa": engine.isa,
+        }
 
     def step(self, closure: Callable[[], Any] | None = None, **folded: Any) -> Any:
         """Updates every parameter that has a gradient. The weights are in place on return.
@@ -152,9 +189,11 @@ class Adam(torch.optim.Adam):
                 loss = closure()
 
         runtime = self._runtime
-        with runtime.exclusive(bool(self.state)), torch.no_grad():
+        times = _stats.StepTimes()
+        with runtime.exclusive(bool(self.state)), torch.no_grad(), times.timing("total"):
+            runtime.times = times
             runtime.check_intact()
-            runtime.loans.settle(runtime.engine)
+            runtime.loans.settle(runtime.pool)
             copy = None if bf16_copy is None else Copy(*bf16_copy)
             if runtime.folded is not None:
                 grad_scale, copy = runtime.folded
@@ -162,9 +201,10 @@ class Adam(torch.optim.Adam):
             multiplier = self._grad_multiplier(step, grad_scale)
             if multiplier is not None:
                 try:
-                    runtime.updated_elements += step.run(
-                        runtime.engine, multiplier, self._counts_in_ints, copy
-                    )
+                    with _stats.profiled("update"):
+                        runtime.updated_elements += step.run(
+                            runtime.pool, multiplier, self._counts_in_ints, copy, times
+                        )
                 except _core.PartialStep as error:
                     runtime.failure = str(error)
                     raise
@@ -184,9 +224,10 @@ class Adam(torch.optim.Adam):
         norm = runtime.grad_norm = None
         if runtime.max_grad_norm is not None:
             params = (p for group in self.param_groups for p in group["params"])
-            norm = abs(multiplier) * _clipping.global_norm(
-                step.params, step.grads, params, runtime.grad_norm_group, runtime.engine
-            )
+            with _stats.profiled("grad_norm"), runtime.times.timing("norm"):
+                norm = abs(multiplier) * _clipping.global_norm(
+                    step.params, step.grads, params, runtime.grad_norm_group, runtime.engine
+                )
             runtime.grad_norm = norm
             multiplier *= _clipping.clip_factor(norm, runtime.max_grad_norm)
         if not overflowed and (norm is None or math.isfinite(norm)):
@@ -233,7 +274,8 @@ class Adam(torch.optim.Adam):
                 self._keeps_decay_mode,
                 self._counts_in_ints,
             )
-            blocks = _state.reserve(loaded.placements)
+            freed = _stats.host_bytes(self.state, 0)["total"]
+            blocks = runtime.pool.reserve(loaded.placements, freed, alone=True)
             # The old state goes before the new pages are touched.
             runtime.failure = "loading a state dict was interrupted"
             # DeepSpeed keeps views of loaded state, so there it stays where it was loaded.
@@ -243,10 +285,10 @@ class Adam(torch.optim.Adam):
             for group, settings in zip(self.param_groups, loaded.groups, strict=True):
                 group.clear()
                 group.update(settings)
-            _state.fill(loaded.placements, blocks, runtime.engine)
+            runtime.pool.fill(loaded.placements, blocks)
             runtime.failure = None
             if runtime.loans.nbytes <= _loans.CHUNK_BYTES:
-                runtime.loans.settle(runtime.engine)
+                runtime.loans.settle(runtime.pool)
 
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
@@ -260,10 +302,12 @@ class Adam(torch.optim.Adam):
         # torch's Adam would move `step` to the device of a group marked `fused`.
         Optimizer.__setstate__(self, state)
         for param, entry in self.state.items():
-            for key in _state.ARRAY_DTYPES.keys() & entry.keys():
+            for key in filter(entry.__contains__, _state.ARRAY_KEYS):
                 value = entry[key]
-                if value.dtype == _state.ARRAY_DTYPES[key] and not _state.is_pooled(value):
-                    self._runtime.loans.borrow(entry, key, param, value)
+                if not _pool.is_pooled(value):
+                    like = value if key == "moment_scales" else param
+                    dtype = _shards.local_array(value).dtype
+                    self._runtime.loans.borrow(entry, _state.Array(key, like, dtype), value)
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -285,6 +329,8 @@ class AdamW(Adam, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_dtype: str | torch.dtype = "float32",
+        seed: int = 0,
         num_threads: int | None = None,
         max_grad_norm: float | None = None,
         grad_norm_group: Any = None,
@@ -302,6 +348,8 @@ class AdamW(Adam, torch.optim.AdamW):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
+            state_dtype=state_dtype,
+            seed=seed,
             num_threads=num_threads,
             max_grad_norm=max_grad_norm,
             grad_norm_group=grad_norm_group,

@@ -1,12 +1,13 @@
 """Hyperparameters: from what users write in a parameter group to what the kernel takes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from hostadam import _core
+from hostadam import _core, _moments
 
 Group = dict[str, Any]
 
@@ -53,6 +54,17 @@ def _pair(betas: Any) -> tuple[Any, Any]:
     return betas[0], betas[1]
 
 
+def seed(value: Any) -> int:
+    text = str(value).strip()
+    if not (text.isdecimal() and int(text) < 2**64):
+        raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, but is {value!r}")
+    return int(text)
+
+
+# Groups have these keys only where the user gave them, so that by default they are exactly torch's.
+_OPTIONAL: dict[str, Callable[[Any], Any]] = {"state_dtype": _moments.parse, "seed": seed}
+
+
 def normalized(group: Group) -> Group:
     """A checked copy of `group` in which numbers are numbers and flags are booleans."""
     for name, reason in _REFUSED.items():
@@ -61,6 +73,7 @@ def normalized(group: Group) -> Group:
     return {
         **group,
         **{name: flag(name, group[name]) for name in (*_FLAGS, *_REFUSED) if name in group},
+        **{name: read(group[name]) for name, read in _OPTIONAL.items() if name in group},
         "lr": _in_range("lr", "learning rate", group["lr"]),
         "eps": _in_range("eps", "epsilon value", group["eps"]),
         "weight_decay": _in_range("weight_decay", "weight_decay value", group["weight_decay"]),
@@ -84,6 +97,7 @@ def kernel_options(group: Group, group_index: int) -> _core.Options:
             flag("decoupled_weight_decay", group["decoupled_weight_decay"]),
             flag("maximize", group["maximize"]),
             flag("bias_correction", group.get("bias_correction", True)),
+            seed(group.get("seed", 0)),
         )
         options.validate()
     except ValueError as error:
@@ -91,12 +105,12 @@ def kernel_options(group: Group, group_index: int) -> _core.Options:
     return options
 
 
-def thread_limit(value: Any) -> int | None:
+def thread_limit(value: Any, name: str = "num_threads") -> int | None:
     if value is None:
         return None
-    count = number("num_threads", value)
+    count = number(name, value)
     if not (count.is_integer() and 1 <= count < 2**31):
-        raise ValueError(f"num_threads must be a positive integer or None, but is {value!r}")
+        raise ValueError(f"{name} must be a positive integer, but is {value!r}")
     return int(count)
 
 

@@ -1,6 +1,7 @@
 """What an optimizer has beside its groups and state."""
 
 import atexit
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -8,7 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from hostadam import _core, _options
+from hostadam._host import cores
 from hostadam._loans import Loans
+from hostadam._pool import Pool
+from hostadam._stats import StepTimes
 from hostadam._step import Copy
 
 atexit.register(_core.notify_exit)
@@ -24,7 +28,11 @@ class Runtime:
         self.num_threads = _options.thread_limit(num_threads)
         self.max_grad_norm = _options.norm_limit(max_grad_norm)
         self.grad_norm_group = _options.norm_group(grad_norm_group)
-        self.engine = _core.Engine(self.num_threads or 0)
+        _core.Engine(1)  # A bad HOSTADAM_ISA shows now.
+        self._thread_limit = self.num_threads or _options.thread_limit(
+            os.environ.get("HOSTADAM_NUM_THREADS") or None, "HOSTADAM_NUM_THREADS"
+        )
+        self.times = StepTimes()
         self.loans = Loans()
         self.grad_norm: float | None = None
         self.skipped_steps = 0
@@ -35,6 +43,18 @@ class Runtime:
         self.failure: str | None = None
         self._pid = os.getpid()
         self._lock = threading.RLock()
+
+    @functools.cached_property
+    def pool(self) -> Pool:
+        """Made at first use, when the launcher has spoken and this rank's GPU is chosen."""
+        share = cores.share()
+        threads = self._thread_limit or share.threads
+        cpus = share.cpus if threads <= len(share.cpus) else []
+        return Pool(_core.Engine(threads, cpus, share.numa_node), share.numa_node)
+
+    @property
+    def engine(self) -> _core.Engine:
+        return self.pool.engine
 
     def __reduce__(self) -> tuple[object, ...]:
         counters = {k: vars(self)[k] for k in ("grad_norm", "skipped_steps", "updated_elements")}

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hostadam import _core, _options, _shards, _state, _tensors
+from hostadam import _core, _moments, _options, _shards, _state, _tensors
 from hostadam._options import Group
+from hostadam._pool import Placement, Pool
+from hostadam._stats import StepTimes
 
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
@@ -35,6 +37,7 @@ class _GroupWork:
         self.group = group
         self.options = _options.kernel_options(group, index)
         self.amsgrad = _options.flag("amsgrad", group["amsgrad"])
+        self.state_dtype = _moments.of_group(group)
         self.states: list[Any] = []
         self.select(group["params"])
 
@@ -52,7 +55,8 @@ class _GroupWork:
 
     def add_to(self, batch: _core.Batch) -> list[int]:
         states = self.states if self._plain else list(map(_shards.local_state, self.states))
-        return batch.add(self.weights, self.grads, states, self.options, self.amsgrad)
+        state_dtype = getattr(_core.StateDType, self.state_dtype)
+        return batch.add(self.weights, self.grads, states, self.options, self.amsgrad, state_dtype)
 
     def error(self, i: int, cause: object) -> ValueError:
         name = _tensors.describe(self.group, self.index, self.params[i])
@@ -76,6 +80,7 @@ class Step:
         for work, i in self._unfit:
             try:
                 _tensors.check_pair(work.weights[i], work.grads[i])
+                _moments.check_shardable(work.params[i], work.state_dtype)
                 if work.states[i] is not None:
                     _state.check(work.states[i], work.params[i])
             except ValueError as error:
@@ -107,7 +112,7 @@ class Step:
             for i in work.add_to(self._batch):
                 yield work, i
 
-    def _prepare(self, engine: _core.Engine, int_steps: bool) -> None:
+    def _prepare(self, pool: Pool, int_steps: bool) -> None:
         placements = []
         for work, i in self._unfit:
             param = work.params[i]
@@ -115,18 +120,18 @@ class Step:
             work.weights[i] = _tensors.restrided(work.weights[i], strides)
             work.grads[i] = _tensors.restrided(work.grads[i], strides)
             # A draft, so that a failed allocation leaves the optimizer as it was.
-            draft = work.states[i] = dict(work.states[i] or {})
+            draft = work.states[i] = _moments.recoded(work.states[i] or {}, param, work.state_dtype)
             draft["step"] = _state.counter(draft.get("step", 0), int_steps, param)
-            for key in _state.array_keys(param, draft, work.amsgrad):
-                if key not in draft or not _state.is_usable(draft[key], key, param):
-                    source = _state.source_of(draft, key)
-                    placements.append(_state.Placement(draft, key, param, source))
+            for array in _state.arrays(param, draft, work.amsgrad, work.state_dtype):
+                if array.key in draft and array.is_met_by(draft[array.key]):
+                    draft[array.key] = _shards.in_form_for(array.like, draft[array.key])
                 else:
-                    draft[key] = _shards.in_form_for(param, draft[key])
-        _state.place(placements, engine)
+                    placements.append(Placement(draft, array, _state.source_of(draft, array.key)))
+        pool.place(placements)
 
         for work, i in self._unfit:
             state = self._state.setdefault(work.params[i], {})
+            state.clear()
             state.update(work.states[i])
             work.states[i] = state
         for work, i in self._gather():
@@ -138,7 +143,9 @@ class Step:
                 if not (weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()):
                     raise work.error(i, "bf16_copy needs contiguous float32 parameters on the CPU")
 
-    def _run_in_pieces(self, engine: _core.Engine, grad_multiplier: float, copy: Copy) -> None:
+    def _run_in_pieces(
+        self, engine: _core.Engine, grad_multiplier: float, copy: Copy, times: StepTimes
+    ) -> None:
         wrote = False
         try:
             for index, param in enumerate(self.params):
@@ -148,8 +155,10 @@ class Step:
                     piece = copy.before(param, start, count)
                     if piece.shape != (count,):
                         raise ValueError(f"a piece of {count} has shape {list(piece.shape)}")
-                    self._batch.run_piece(
-                        engine, grad_multiplier, index, start, piece, copy.clear_grads
+                    times.add(
+                        self._batch.run_piece(
+                            engine, grad_multiplier, index, start, piece, copy.clear_grads
+                        )
                     )
                     wrote = True
                     copy.after(param, start, count, piece)
@@ -161,17 +170,22 @@ class Step:
         self._batch.advance()
 
     def run(
-        self, engine: _core.Engine, grad_multiplier: float, int_steps: bool, copy: Copy | None
+        self,
+        pool: Pool,
+        grad_multiplier: float,
+        int_steps: bool,
+        copy: Copy | None,
+        times: StepTimes,
     ) -> int:
         """Returns how many elements it updated."""
         if copy is not None:
             self._check_copyable()
         if self._unfit:
-            self._prepare(engine, int_steps)
+            self._prepare(pool, int_steps)
         if copy is None:
-            self._batch.run(engine, grad_multiplier)
+            times.add(self._batch.run(pool.engine, grad_multiplier))
         else:
-            self._run_in_pieces(engine, grad_multiplier, copy)
+            self._run_in_pieces(pool.engine, grad_multiplier, copy, times)
         for work, i in self._unfit:
             if work.weights[i] is not (weight := _shards.local(work.params[i])):
                 weight.data.copy_(work.weights[i])

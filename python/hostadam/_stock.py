@@ -43,7 +43,7 @@ class _StockAdam(Adam):
 class FusedAdam(_StockAdam):
     """deepspeed.ops.adam.FusedAdam with its state in host RAM, in fp32.
 
-    The keyword-only arguments are those of `hostadam.Adam`.
+    `extras` are the keyword-only arguments of `hostadam.Adam`, such as `state_dtype`.
     """
 
     def __init__(
@@ -57,15 +57,11 @@ class FusedAdam(_StockAdam):
         weight_decay: float = 0.0,
         amsgrad: bool = False,
         set_grad_none: bool = True,
-        *,
-        num_threads: int | None = None,
-        max_grad_norm: float | None = None,
-        grad_norm_group: Any = None,
+        **extras: Any,
     ) -> None:
         self._start(
             params, bias_correction, adam_w_mode,
-            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
-            num_threads=num_threads, max_grad_norm=max_grad_norm, grad_norm_group=grad_norm_group,
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, **extras,
         )  # fmt: skip
         self.set_grad_none = set_grad_none
 
@@ -95,7 +91,7 @@ class FusedAdam(_StockAdam):
 class DeepSpeedCPUAdam(_StockAdam):
     """deepspeed.ops.adam.DeepSpeedCPUAdam with nothing to compile, also for parameters on a GPU.
 
-    The keyword-only arguments are those of `hostadam.Adam`.
+    `extras` are the keyword-only arguments of `hostadam.Adam`, such as `state_dtype`.
     """
 
     def __init__(
@@ -109,15 +105,11 @@ class DeepSpeedCPUAdam(_StockAdam):
         amsgrad: bool = False,
         adamw_mode: bool = True,
         fp32_optimizer_states: bool = True,
-        *,
-        num_threads: int | None = None,
-        max_grad_norm: float | None = None,
-        grad_norm_group: Any = None,
+        **extras: Any,
     ) -> None:
         self._start(
             model_params, bias_correction, adamw_mode,
-            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
-            num_threads=num_threads, max_grad_norm=max_grad_norm, grad_norm_group=grad_norm_group,
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, **extras,
         )  # fmt: skip
         self.fp32_optimizer_states = _options.flag("fp32_optimizer_states", fp32_optimizer_states)
 
@@ -135,6 +127,7 @@ class DeepSpeedCPUAdam(_StockAdam):
             p.dtype != torch.float32 for group in self.param_groups for p in group["params"]
         ):
             raise ValueError(
-                "hostadam keeps fp32 moments; fp32_optimizer_states=False asks for 16-bit ones"
+                "fp32_optimizer_states=False would freeze the second moment of 16-bit "
+                "parameters; pass state_dtype='bfloat16', which rounds it stochastically"
             )
         return self._step(closure, grad_scale, bf16_copy)

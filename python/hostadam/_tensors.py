@@ -1,14 +1,15 @@
 """What the engine can take as a weight or a gradient, and why not."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
-
-from hostadam._options import Group
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def describe(group: Group, group_index: int, param: Tensor) -> str:
+def describe(group: Mapping[str, Any], group_index: int, param: Tensor) -> str:
     """How errors name a parameter: by its name if the optimizer was given names."""
     position = next(i for i, p in enumerate(group["params"]) if p is param)
     # DeepSpeed replaces a group's parameters and leaves their names.

@@ -13,7 +13,7 @@
 namespace hostadam::testing {
 namespace {
 
-constexpr EngineConfig kSmallRing{.slot_bytes = 16384};
+constexpr std::size_t kSmallSlot = 16384;
 
 /// Samples whose weights and gradients are spread over `devices`, beside a host run of the same.
 class Scene {
@@ -87,7 +87,7 @@ TEST_F(PipelineTest, GivesTheHostsBitsWhicheverCopiesAreLate) {
     for (const int threads : {1, 0}) {
       Scene scene(mixed_counts(), {0});
       configure_double(config);
-      Engine engine({.num_threads = threads, .slot_bytes = kSmallRing.slot_bytes});
+      Engine engine({.num_threads = threads, .slot_bytes = kSmallSlot});
       engine.step(scene.updates);
       engine.step(scene.updates);
       configure_double({});
@@ -114,7 +114,7 @@ TEST_F(PipelineTest, LargeTensorsOfMixedWidthsPassThroughTheDefaultRing) {
 TEST_F(PipelineTest, SeveralDevicesAndTheHostShareOneStep) {
   Scene scene(mixed_counts(), {0, Location::kHost, std::min(device_count() - 1, 1)});
   configure_double({.download_jitter_us = 100, .upload_jitter_us = 900});
-  Engine engine(kSmallRing);
+  Engine engine({.slot_bytes = kSmallSlot});
   engine.step(scene.updates);
   scene.expect_bits_after(1);
 }
@@ -196,14 +196,14 @@ TEST_F(PipelineOnTheDouble, PacksSmallTensorsAndMovesEachByteOnce) {
 
 TEST_F(PipelineOnTheDouble, PinsOneRingWhateverTheModel) {
   Scene scene({200000, 200000}, {0, 1});
-  Engine engine(kSmallRing);
+  Engine engine({.slot_bytes = kSmallSlot});
   engine.step(scene.updates);
-  EXPECT_EQ(counts().pinned_bytes, cuda::StagingRing::kSlots * kSmallRing.slot_bytes);
+  EXPECT_EQ(counts().pinned_bytes, cuda::StagingRing::kSlots * kSmallSlot);
 }
 
 TEST_F(PipelineOnTheDouble, StagesInPageableMemoryWithOneWarningIfPinningFails) {
   Scene scene(mixed_counts(), {0});
-  Engine engine(kSmallRing);
+  Engine engine({.slot_bytes = kSmallSlot});
   configure_double({.download_jitter_us = 100, .upload_jitter_us = 100});
   DRIVER(double_fail)("cuMemHostRegister_v2", 3, CUDA_ERROR_OUT_OF_MEMORY);
   engine.step(scene.updates);

@@ -143,7 +143,7 @@ def test_state_that_does_not_fit_leaves_the_optimizer_usable():
         twins.train(skip=[1])
         twins.give_grads()
         resource.setrlimit(resource.RLIMIT_AS, (memory("VmSize") + (64 << 20), -1))
-        with pytest.raises(MemoryError, match="cannot allocate 134217728 bytes"):
+        with pytest.raises(MemoryError, match="needs 134217728 more bytes.*RLIMIT_AS"):
             twins.ours.step()
         resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
         twins.train(1)

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from hostadam import _moments
 from hostadam._integrations import adoption, zero_offload
 from hostadam._integrations.patching import Function, around
 from hostadam._optimizer import Adam, AdamW
@@ -76,6 +77,10 @@ def _prepare(optimizer: Adam) -> None:
         raise ValueError(
             "hostadam: max_grad_norm cannot be used under DeepSpeed, which steps one part of the "
             "model at a time; set gradient_clipping in the DeepSpeed config"
+        )
+    if any(_moments.of_group(group) == "int8" for group in optimizer.param_groups):
+        raise ValueError(
+            "hostadam: DeepSpeed cannot reshard int8 state; use state_dtype 'bfloat16' under it"
         )
     optimizer._runtime.under_deepspeed = True
     # DeepSpeedCPUAdam needs this key to resume from our checkpoints.

@@ -1,0 +1,1 @@
+"""What Linux says of this machine, and this process's share of it."""

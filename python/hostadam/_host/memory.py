@@ -1,0 +1,112 @@
+"""Whether new state fits, asked before a page is touched: Linux would agree, then kill us."""
+
+import os
+import re
+import resource
+from typing import NamedTuple
+
+from hostadam._host import cores, system
+
+_SMALLEST_CHECKED_BYTES = 1 << 20
+
+
+class Room(NamedTuple):
+    free_bytes: int
+    limit: str
+    is_shared: bool = True
+
+
+def gib(nbytes: float) -> str:
+    return f"{nbytes / 2**30:.2f} GiB"
+
+
+def rooms() -> list[Room]:
+    """What is left under each limit. Cache that the system can drop counts as free."""
+    found = []
+    machine = system.fields("/proc/meminfo")
+    if "MemAvailable" in machine:
+        found.append(
+            Room(machine["MemAvailable"] + machine.get("SwapFree", 0), "the machine's memory")
+        )
+
+    for folder in system.cgroup_folders("memory"):
+        stat = system.fields(folder / "memory.stat")
+        for limit_file, usage_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            limit, usage = system.read(folder / limit_file), system.read(folder / usage_file)
+            # Version 1 spells "no limit" as a number just below 2**63.
+            if limit.isdigit() and usage.isdigit() and int(limit) < 2**62:
+                kinds = ("inactive_file", "active_file", "slab_reclaimable")
+                cache = sum(stat.get(prefix + kind, 0) for kind in kinds)
+                name = f"the {gib(int(limit))} limit of cgroup {folder}"
+                found.append(
+                    Room(int(limit) - int(usage) + cache, name, not folder.name.startswith("task_"))
+                )
+
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        used = system.fields("/proc/self/status").get("VmSize", 0)
+        found.append(Room(address_space - used, "RLIMIT_AS (ulimit -v)", is_shared=False))
+    return found
+
+
+def _pooled_bytes(pid: int) -> int:
+    """A process's resident state. Its slabs are the anonymous mappings that fork leaves out."""
+    pattern = r"^Anonymous:\s+(\d+) kB$(?:\n(?!VmFlags).*)*\nVmFlags:(.*)$"
+    mappings = re.findall(pattern, system.read(f"/proc/{pid}/smaps"), re.MULTILINE)
+    return sum(int(size) << 10 for size, flags in mappings if "dc" in flags.split())
+
+
+def _other_ranks() -> list[int]:
+    """A launcher makes the ranks siblings; under Lightning the first is the parent of the rest."""
+    me, parent = os.getpid(), os.getppid()
+    pids = [int(folder.name) for folder in (system.ROOT / "proc").glob("[0-9]*")]
+    related = [p for p in pids if system.fields(f"/proc/{p}/status").get("PPid") in (me, parent)]
+    return [pid for pid in (*related, parent) if pid != me]
+
+
+def check(needed: int, alternatives: dict[str, int], freed: int = 0, alone: bool = False) -> None:
+    """Raises MemoryError unless `needed` more bytes fit, here and on each other local rank.
+
+    `alternatives` has the bytes needed under other settings. `freed` bytes go before the new ones
+    are touched. With `alone`, nothing is assumed of the other ranks.
+    """
+    if needed < _SMALLEST_CHECKED_BYTES or os.environ.get("HOSTADAM_MEMORY_CHECK") == "0":
+        return
+    ranks = 1 if alone else system.local_ranks(len(cores.gpu_nodes()[0]))[0]
+    limits = rooms()
+    if all(needed * (ranks if room.is_shared else 1) <= room.free_bytes + freed for room in limits):
+        return
+
+    # Each rank is taken to end up as large as this one. The others are read after the free memory,
+    # so that a page which one of them touches in between is never counted twice.
+    ahead = 0
+    if ranks > 1:
+        ahead = sum(map(_pooled_bytes, _other_ranks())) - (ranks - 1) * _pooled_bytes(os.getpid())
+
+    def demand(nbytes: int, room: Room) -> int:
+        return max(nbytes, nbytes * ranks - ahead) if room.is_shared else nbytes
+
+    def shortfall(nbytes: int, room: Room) -> int:
+        return demand(nbytes, room) - room.free_bytes - freed
+
+    room = max(limits, key=lambda room: shortfall(needed, room))
+    if shortfall(needed, room) <= 0:
+        return
+    fitting = [
+        f"{setting} ({gib(demand(nbytes, room))})"
+        for setting, nbytes in alternatives.items()
+        if all(shortfall(nbytes, other) <= 0 for other in limits)
+    ]
+    total, available = demand(needed, room), max(room.free_bytes + freed, 0)
+    shared = room.is_shared and ranks > 1
+    raise MemoryError(
+        f"hostadam: the optimizer state needs {total} more bytes ({gib(total)})"
+        + (f" for {ranks} local ranks" if shared else "")
+        + f", but {available} bytes ({gib(available)}) are available under {room.limit}. "
+        + (f"These would fit: {', '.join(fitting)}." if fitting else "No state_dtype would fit.")
+        + " `hostadam plan` sizes a job before it starts."
+        + (" If the other ranks need less, set HOSTADAM_MEMORY_CHECK=0." if shared else "")
+    )

@@ -1,0 +1,57 @@
+"""What `opt.stats()` reports."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from hostadam import _core, _moments, _shards
+
+_ENGINE_PHASES = ("waiting", "copy_in", "update", "copy_out")
+_USES = {
+    "moments": (*_moments.FLOAT_KEYS, *_moments.INT8_KEYS),
+    "amsgrad": ("max_exp_avg_sq",),
+    "weight_precision": ("remainder", "master"),
+}
+
+
+class StepTimes:
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(("total", "norm", *_ENGINE_PHASES), 0.0)
+
+    def add(self, engine_seconds: _core.StepSeconds) -> None:
+        for phase in _ENGINE_PHASES:
+            self.seconds[phase] += getattr(engine_seconds, phase)
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[phase] += time.perf_counter() - start
+
+    def report(self) -> dict[str, float]:
+        accounted = sum(self.seconds.values()) - self.seconds["total"]
+        return {**self.seconds, "other": self.seconds["total"] - accounted}
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A span in torch.profiler, which costs nothing while that is off."""
+    if torch.autograd._profiler_enabled():
+        return torch.profiler.record_function(f"hostadam::{name}")
+    return contextlib.nullcontext()
+
+
+def host_bytes(state: Mapping[Any, Any], staging_bytes: int) -> dict[str, int]:
+    entries = [entry for entry in state.values() if isinstance(entry, dict)]
+    by_use = {
+        use: sum(
+            _shards.local(entry[key]).nbytes for entry in entries for key in keys if key in entry
+        )
+        for use, keys in _USES.items()
+    }
+    by_use["staging"] = staging_bytes
+    return {**by_use, "total": sum(by_use.values())}
