@@ -18,7 +18,8 @@ add_library(driver_double SHARED
 set_target_properties(driver_double PROPERTIES CXX_VISIBILITY_PRESET default)
 target_link_libraries(driver_double PRIVATE cuda_headers dlpack_headers Threads::Threads)
 
-add_executable(host_tests cpp/chunk_plan_test.cpp cpp/engine_test.cpp cpp/pool_test.cpp)
+add_executable(host_tests
+  cpp/chunk_plan_test.cpp cpp/engine_test.cpp cpp/pool_test.cpp cpp/thread_team_test.cpp)
 add_executable(cuda_tests cpp/driver_contract_test.cpp cpp/pipeline_test.cpp)
 foreach(target host_tests cuda_tests)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/csrc")

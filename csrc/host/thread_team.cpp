@@ -8,6 +8,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <tuple>
@@ -32,25 +34,33 @@ class ThreadTeam::Binder : public tbb::task_scheduler_observer {
   }
   Binder(const Binder&) = delete;
   Binder& operator=(const Binder&) = delete;
-  ~Binder() override { observe(false); }
+  /// A worker that is still looking for work would never be told to leave.
+  ~Binder() override {
+    observe(false);
+    for (const auto& [thread, own] : bound_) sched_setaffinity(thread, sizeof(Mask), own.data());
+  }
 
   void on_scheduler_entry(bool is_worker) override {
-    if (is_worker && sched_getaffinity(0, sizeof(Mask), own().data()) == 0) {
-      sched_setaffinity(0, sizeof(Mask), ours_.data());
-    }
+    Mask own{};
+    if (!is_worker || sched_getaffinity(0, sizeof(Mask), own.data()) != 0) return;
+    sched_setaffinity(0, sizeof(Mask), ours_.data());
+    const std::scoped_lock lock(mutex_);
+    bound_.emplace(gettid(), own);
   }
-  void on_scheduler_exit(bool is_worker) override {
-    if (is_worker) sched_setaffinity(0, sizeof(Mask), own().data());
+
+  void on_scheduler_exit(bool /*is_worker*/) override {
+    std::unique_lock lock(mutex_);
+    const auto own = bound_.extract(gettid());
+    lock.unlock();
+    if (own) sched_setaffinity(0, sizeof(Mask), own.mapped().data());
   }
 
  private:
   using Mask = std::array<cpu_set_t, 8>;  // The 8,192 CPUs that Linux supports.
-  static Mask& own() {
-    thread_local Mask mask{};
-    return mask;
-  }
 
   Mask ours_{};
+  std::mutex mutex_;
+  std::map<pid_t, Mask> bound_;
 };
 
 ThreadTeam::ThreadTeam(int most_threads, std::vector<int> cpus)

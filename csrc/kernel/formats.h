@@ -32,6 +32,25 @@ void prefetch_block(const T* data) {
   }
 }
 
+/// 16-bit values as the upper halves of their lanes. An instruction set may have a shorter way.
+template <class Isa>
+Bits<Isa> load_high(const std::uint16_t* data) {
+  if constexpr (requires { Isa::load_high(data); }) {
+    return Isa::load_high(data);
+  } else {
+    return Isa::load_u16(data) << 16;
+  }
+}
+
+template <class Isa>
+void store_high(std::uint16_t* data, Bits<Isa> bits) {
+  if constexpr (requires { Isa::store_high(data, bits); }) {
+    Isa::store_high(data, bits);
+  } else {
+    Isa::store_u16(data, bits >> 16);
+  }
+}
+
 template <class Isa>
 struct Float32Format {
   using Stored = float;
@@ -44,13 +63,13 @@ struct BFloat16Format {
   using Stored = std::uint16_t;
 
   static Floats<Isa> load(const Stored* data) {
-    return xsimd::bitwise_cast<float>(Isa::load_u16(data) << 16);
+    return xsimd::bitwise_cast<float>(load_high<Isa>(data));
   }
 
   /// Ties go to even, as in torch's cast.
   static void store(Stored* data, Floats<Isa> value) {
     const Bits<Isa> bits = roundable_bits(value);
-    Isa::store_u16(data, (bits + Bits<Isa>(0x7fff) + ((bits >> 16) & Bits<Isa>(1))) >> 16);
+    store_high<Isa>(data, bits + Bits<Isa>(0x7fff) + ((bits >> 16) & Bits<Isa>(1)));
   }
 
   /// Rounding would carry a NaN with a full payload, as CUDA makes them, over into zero.

@@ -93,8 +93,8 @@ struct FloatMoments : MomentArrays<Isa, typename Format::Stored> {
         const Bits<Isa> random = noise(i);
         const Bits<Isa> first_bits = Format::roundable_bits(moments.first[k]);
         const Bits<Isa> second_bits = Format::roundable_bits(moments.second[k]);
-        Isa::store_u16(this->first + i, (first_bits + (random & Bits<Isa>(0xffff))) >> 16);
-        Isa::store_u16(this->second + i, (second_bits + (random >> 16)) >> 16);
+        store_high<Isa>(this->first + i, first_bits + (random & Bits<Isa>(0xffff)));
+        store_high<Isa>(this->second + i, second_bits + (random >> 16));
       }
     }
   }
@@ -115,15 +115,18 @@ struct Int8Moments : MomentArrays<Isa, std::uint8_t> {
       : MomentArrays<Isa, std::uint8_t>(spans), scales(spans.moment_scales) {}
 
   void load(std::size_t block, MomentBlock<Isa>& moments) const {
-    const std::int16_t* scale = scales + (2 * (block / kBlockElements));
+    std::int32_t pair = 0;
+    __builtin_memcpy(&pair, scales + (2 * (block / kBlockElements)), sizeof(pair));
+    const Levels first_scale = Levels(pair) & Levels(0xffff);
+    const Levels second_scale = Levels(pair) >> 16;
     for (std::size_t k = 0; k < kBlockVectors<Isa>; ++k) {
       const std::size_t i = block + (k * Floats<Isa>::size);
       const auto first_code = xsimd::bitwise_cast<std::int32_t>(Isa::load_u8(this->first + i));
       const auto second_code = xsimd::bitwise_cast<std::int32_t>(Isa::load_u8(this->second + i));
       const Levels size = first_code & Levels(0x7f);
-      const Levels bits = ((size + scale[0]) << kDroppedBits) | ((first_code ^ size) << 24);
+      const Levels bits = ((size + first_scale) << kDroppedBits) | ((first_code ^ size) << 24);
       moments.first[k] = xsimd::bitwise_cast<float>(xsimd::select(size == Levels(0), size, bits));
-      moments.second[k] = xsimd::bitwise_cast<float>((second_code + scale[1]) << kDroppedBits);
+      moments.second[k] = xsimd::bitwise_cast<float>((second_code + second_scale) << kDroppedBits);
     }
   }
 
@@ -140,11 +143,12 @@ struct Int8Moments : MomentArrays<Isa, std::uint8_t> {
       first_top = xsimd::max(first_top, first_levels[k]);
       second_top = xsimd::max(second_top, second_levels[k]);
     }
-    const std::int32_t first_scale = xsimd::reduce_max(first_top) - 0x7f;
-    const std::int32_t second_scale = xsimd::reduce_max(second_top) - 0xff;
-    std::int16_t* scale = scales + (2 * (block / kBlockElements));
-    scale[0] = static_cast<std::int16_t>(first_scale);
-    scale[1] = static_cast<std::int16_t>(second_scale);
+    // One reduction finds both scales, as the halves of a lane.
+    const Levels both = largest_halves(first_top | (second_top << 16)) - Levels(0x00ff007f);
+    const std::int32_t pair = both.first();
+    __builtin_memcpy(scales + (2 * (block / kBlockElements)), &pair, sizeof(pair));
+    const Levels first_scale = both & Levels(0xffff);
+    const Levels second_scale = both >> 16;
 
     for (std::size_t k = 0; k < kBlockVectors<Isa>; ++k) {
       const std::size_t i = block + (k * Floats<Isa>::size);
@@ -154,6 +158,27 @@ struct Int8Moments : MomentArrays<Isa, std::uint8_t> {
       const Levels second_code = xsimd::max(second_levels[k] - second_scale, Levels(0));
       Isa::store_u8(this->first + i, xsimd::bitwise_cast<std::uint32_t>(first_code));
       Isa::store_u8(this->second + i, xsimd::bitwise_cast<std::uint32_t>(second_code));
+    }
+  }
+
+  template <std::size_t distance>
+  struct Partner {
+    static constexpr std::uint32_t get(std::size_t lane, std::size_t /*lanes*/) {
+      return static_cast<std::uint32_t>(lane ^ distance);
+    }
+  };
+
+  /// Every lane gets the largest lower half and the largest upper half of all lanes.
+  template <std::size_t distance = Levels::size / 2>
+  static Levels largest_halves(Levels pairs) {
+    if constexpr (distance == 0) {
+      return pairs;
+    } else {
+      const Levels other = xsimd::swizzle(
+          pairs,
+          xsimd::make_batch_constant<std::uint32_t, Partner<distance>, typename Isa::Arch>());
+      return largest_halves<distance / 2>(xsimd::bitwise_cast<std::int32_t>(xsimd::max(
+          xsimd::bitwise_cast<std::int16_t>(pairs), xsimd::bitwise_cast<std::int16_t>(other))));
     }
   }
 

@@ -15,6 +15,16 @@
 namespace hostadam {
 
 template <class Isa>
+auto is_finite_and_nonzero(Floats<Isa> value) {
+  if constexpr (requires { Isa::is_finite_and_nonzero(value); }) {
+    return Isa::is_finite_and_nonzero(value);
+  } else {
+    const Floats<Isa> size = xsimd::abs(value);
+    return (size > Floats<Isa>(0.0F)) & (size < Floats<Isa>(__builtin_inff()));
+  }
+}
+
+template <class Isa>
 struct PlainWeight {
   static constexpr std::size_t kAhead = 384;
 
@@ -65,19 +75,16 @@ struct SplitWeight {
 
   [[nodiscard]] Floats<Isa> load(std::size_t i) const {
     const Floats<Isa> coarse = BFloat16Format<Isa>::load(weight + i);
-    const auto fine = xsimd::bitwise_cast<std::int32_t>(Isa::load_u16(remainder + i) << 16) >> 16;
+    const auto fine = xsimd::bitwise_cast<std::int32_t>(load_high<Isa>(remainder + i)) >> 16;
     const auto joined =
         xsimd::bitwise_cast<float>(xsimd::bitwise_cast<std::int32_t>(coarse) + fine);
     // Beside an old remainder, a zero would wrap to NaN and an infinity turn finite.
-    const Floats<Isa> magnitude = xsimd::abs(coarse);
-    const auto ordinary =
-        (magnitude > Floats<Isa>(0.0F)) & (magnitude < Floats<Isa>(__builtin_inff()));
-    return xsimd::select(ordinary, joined, coarse);
+    return xsimd::select(is_finite_and_nonzero<Isa>(coarse), joined, coarse);
   }
 
   void store(std::size_t i, Floats<Isa> value) const {
     const Bits<Isa> bits = BFloat16Format<Isa>::roundable_bits(value);
-    Isa::store_u16(weight + i, (bits + Bits<Isa>(0x8000)) >> 16);
+    store_high<Isa>(weight + i, bits + Bits<Isa>(0x8000));
     Isa::store_u16(remainder + i, bits);
   }
 

@@ -40,7 +40,7 @@ class StepTimes:
 
 def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
     """A span in torch.profiler, which costs nothing while that is off."""
-    if torch.autograd._profiler_enabled():
+    if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
         return torch.profiler.record_function(f"hostadam::{name}")
     return contextlib.nullcontext()
 

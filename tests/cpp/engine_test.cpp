@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <oneapi/tbb/global_control.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "samples.h"
@@ -51,6 +52,29 @@ TEST(Engine, ASumOfSquaresDependsOnNeitherThreadsNorNeighbours) {
       expected += std::pow(samples[i].grad_value(samples[i].margin + k), 2);
     }
     EXPECT_NEAR(sums[i], expected, expected * 1e-6);
+  }
+}
+
+TEST(Engine, ReducedMomentsGetTheSameBitsHoweverTheyAreCut) {
+  const tbb::global_control more_than_cores(tbb::global_control::max_allowed_parallelism, 5);
+  for (const StateDType dtype : {StateDType::BFloat16, StateDType::Int8}) {
+    const auto run = [&](const auto& step) {
+      Sample sample({.weight = DType::BFloat16}, 200001, 1);
+      std::ranges::fill(sample.exp_avg, 0.0F);
+      std::ranges::fill(sample.exp_avg_sq, 0.0F);
+      std::vector<std::int16_t> scales(2 * ((sample.count / kScaleElements) + 1));
+      TensorUpdate update{.spans = sample.spans(), .options = {}, .location = {}};
+      update.spans.state_dtype = dtype;
+      if (dtype == StateDType::Int8) update.spans.moment_scales = scales.data();
+      for (; update.step <= 3; ++update.step) step(update);
+      return sample;
+    };
+    Engine engine({.num_threads = 5});
+    const Sample whole = run([](const TensorUpdate& update) {
+      Kernel().update(update.spans, Coefficients::at_step(update.options, update.step));
+    });
+    EXPECT_TRUE(
+        run([&](const TensorUpdate& update) { engine.step({&update, 1}); }).has_bits_of(whole));
   }
 }
 

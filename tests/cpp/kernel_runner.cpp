@@ -2,7 +2,8 @@
 // results with torch's. It prints the instruction set that it chose to standard error.
 //
 // Each request: Request, then weights, then one gradient per step, all raw.
-// Each reply: weights, exp_avg, exp_avg_sq, max_exp_avg_sq, master, remainder.
+// Each reply: weights, exp_avg, exp_avg_sq, max_exp_avg_sq, master, remainder. Moments of a
+// reduced format fill only the start of their arrays.
 
 #include <cstdint>
 #include <iostream>
@@ -16,7 +17,7 @@ namespace {
 using hostadam::DType;
 
 struct Request {
-  std::int64_t count, steps, weight_dtype, grad_dtype, decoupled, maximize, amsgrad;
+  std::int64_t count, steps, weight_dtype, grad_dtype, decoupled, maximize, amsgrad, state_dtype;
   double lr, weight_decay;
 };
 
@@ -43,6 +44,8 @@ void serve(const hostadam::Kernel& kernel, const Request& request) {
   std::vector<float> most(count);
   std::vector<float> master(count);
   std::vector<std::int16_t> remainder(count);
+  const auto state_dtype = static_cast<hostadam::StateDType>(request.state_dtype);
+  std::vector<std::int16_t> scales(2 * ((count / hostadam::kScaleElements) + 1));
   const hostadam::Spans spans{
       .count = count,
       .weight = weight.data(),
@@ -51,6 +54,8 @@ void serve(const hostadam::Kernel& kernel, const Request& request) {
       .grad_dtype = grad_dtype,
       .exp_avg = exp_avg.data(),
       .exp_avg_sq = exp_avg_sq.data(),
+      .state_dtype = state_dtype,
+      .moment_scales = state_dtype == hostadam::StateDType::Int8 ? scales.data() : nullptr,
       .max_exp_avg_sq = request.amsgrad != 0 ? most.data() : nullptr,
       .remainder = weight_dtype == DType::BFloat16 ? remainder.data() : nullptr,
       .master = weight_dtype == DType::Float16 ? master.data() : nullptr};

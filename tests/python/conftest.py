@@ -44,3 +44,10 @@ def to_gpu(request):
 def place(request):
     """Copies a tensor, strides and all, to the device under test."""
     return torch.clone if request.param == "cpu" else request.getfixturevalue("to_gpu")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    from machines import Machine
+
+    return Machine(tmp_path, monkeypatch)

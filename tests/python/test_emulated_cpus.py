@@ -54,8 +54,9 @@ def cases():
         values += values.sign() * 0.1
         weight, grads = values[0].to(dtype), values[1:].to(grad_dtype)
         codes = DTYPES.index(dtype), DTYPES.index(grad_dtype)
-        requests += struct.pack("7q2d", COUNT, STEPS, *codes, *flags, 0.01, 0.1)
-        requests += raw(weight) + raw(grads)
+        for state_dtype in range(3):
+            requests += struct.pack("8q2d", COUNT, STEPS, *codes, *flags, state_dtype, 0.01, 0.1)
+            requests += raw(weight) + raw(grads)
         twin = weight.float().clone()
         names = dict(zip(("decoupled_weight_decay", "maximize", "amsgrad"), flags, strict=True))
         optimizer = torch.optim.Adam([twin], 0.01, weight_decay=0.1, foreach=False, **names)
@@ -105,6 +106,8 @@ def test_picks_a_legal_kernel_that_matches_torch_and_this_cpu(request, cases, cp
         master, remainder = take(torch.float32), take(torch.int16)
         extra = {torch.float16: {"master": master}, torch.bfloat16: {"remainder": remainder}}
         assert_follows(weight, {"step": STEPS, **state, **extra.get(dtype, {})}, twin, twin_state)
+        # The two reduced formats, for which this CPU's bits are the reference.
+        del reply[: 2 * COUNT * (dtype.itemsize + 18)]
 
 
 def test_the_kernel_suite_on_aarch64(aarch64_build):

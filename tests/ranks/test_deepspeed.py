@@ -17,6 +17,7 @@ import hostadam
 import reward_model
 import toys
 from engines import config, start, train
+from hostadam._cli import sizing
 from hostadam._integrations import zero_offload
 from toys import PARAMETERS, assert_near, assert_same
 
@@ -225,6 +226,42 @@ def test_resume(folder, stage, first, second):
     assert_near(train(engine, range(3, 6)), expected, 0 if first == second else TOLERANCE["bf16"])
     assert isinstance(engine.basic_optimizer, hostadam.Adam) == (second != "stock")
     assert all(state["step"] == 6 for state in engine.basic_optimizer.state.values())
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("kind", ["AdamW", "HostAdamW"])
+def test_bfloat16_state_resumes_and_int8_is_refused(folder, stage, kind):
+    hostadam.deepspeed.enable()
+    settings = config(stage, kind, params={"state_dtype": "bfloat16"})
+    engine = start(settings)
+    assert_near(train(engine, range(3)), train(start(config(stage)), range(3)), 0.05)
+    assert {moment.dtype for moment in toys.moments(engine.basic_optimizer)} == {torch.bfloat16}
+    engine.save_checkpoint(folder)
+    resumed = start(settings)
+    resumed.load_checkpoint(folder)
+    assert_same(train(resumed, range(3, 6)), train(engine, range(3, 6)))
+    with pytest.raises(ValueError, match="cannot reshard int8 state"):
+        start(config(stage, kind, params={"state_dtype": "int8"}))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_the_plan_counts_deepspeeds_host_buffers(stage, micro_batches):
+    engine = start(config(stage, "HostAdamW", gradient_accumulation_steps=micro_batches))
+    train(engine, range(2 * micro_batches))
+    zero, masters = engine.optimizer, list(engine.basic_optimizer.state)
+    if stage == 3:
+        buffers = [zero.grad_partitions_flat_buffer]
+    else:
+        buffers = [*zero.param_buffer_of_bit16_for_cpu_offload_groups]
+        buffers += zero.accumulated_grads_in_cpu.values()
+    held = sum(t.nbytes for t in (*masters, *(master.grad for master in masters), *buffers))
+    total = torch.tensor(held + engine.basic_optimizer.stats()["host_bytes"]["total"])
+    dist.all_reduce(total)
+    job = sizing.Job(
+        PARAMETERS, "bfloat16", dist.get_world_size(), f"zero{stage}", micro_batches > 1
+    )
+    assert sizing.options(job)[2].host_bytes == pytest.approx(total.item(), rel=0.05)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

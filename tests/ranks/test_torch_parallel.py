@@ -174,6 +174,29 @@ def test_fsdp2_keeps_ten_bytes_a_parameter_and_its_full_state_resumes_unsharded(
     assert_same(toys.moments(resumed), whole_moments(module, optimizer))
 
 
+@pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+def test_reduced_state_resumes_and_keeps_replicas_equal_or_is_refused(folder, name, state_dtype):
+    def begin():
+        module = WRAPPERS[name][0](toys.model(torch.bfloat16))
+        return module, hostadam.AdamW(module.parameters(), state_dtype=state_dtype, **SETTINGS)
+
+    if name == "fsdp1" or (name, state_dtype) == ("fsdp2", "int8"):
+        with pytest.raises(ValueError, match="FSDP"):
+            begin()
+        return
+    module, optimizer = begin()
+    toys.train(module, optimizer, range(3), torch.bfloat16)
+    dcp.save(dict(zip("mo", get_state_dict(module, optimizer), strict=True)), checkpoint_id=folder)
+    losses = [None] * dist.get_world_size()
+    dist.all_gather_object(losses, toys.train(module, optimizer, range(3, 9), torch.bfloat16))
+    module, optimizer = begin()
+    saved = dict(zip("mo", get_state_dict(module, optimizer), strict=True))
+    dcp.load(saved, checkpoint_id=folder)
+    set_state_dict(module, optimizer, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+    assert losses == [toys.train(module, optimizer, range(3, 9), torch.bfloat16)] * len(losses)
+
+
 def test_torchs_own_sharded_checkpoint_loads(folder):
     module = fsdp2(toys.model())
     theirs = torch.optim.AdamW(module.parameters(), **SETTINGS)

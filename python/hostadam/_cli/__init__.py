@@ -1,0 +1,1 @@
+"""The subcommands of `hostadam`. Each module has `add_arguments` and `main`."""
