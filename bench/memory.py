@@ -10,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,7 +56,7 @@ def seconds(step: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def measure(name: str, dtype: torch.dtype) -> list[str]:
+def measure(name: str, dtype: torch.dtype, state_dtype: str = "float32") -> list[str]:
     weights, grads = (workloads.random_tensors(workloads.gpt2(), dtype, seed) for seed in (0, 1))
     params = workloads.with_grads(hidden_from_fork(weights), hidden_from_fork(grads))
     count = sum(p.numel() for p in params)
@@ -66,7 +67,7 @@ def measure(name: str, dtype: torch.dtype) -> list[str]:
     empty = proportional_bytes(me)
     step: Callable[[], object]
     if name == "hostadam":
-        step = make(params).step
+        step = hostadam.AdamW(params, state_dtype=state_dtype).step
     else:
         recipe = peers.Recipe(params, max_norm=None)
         step = functools.partial(recipe.step, make(recipe.masters))
@@ -86,7 +87,7 @@ def measure(name: str, dtype: torch.dtype) -> list[str]:
             later.append(seconds(step) / alone)
             added.append((proportional_bytes(me, child) - before) / last)
     return [
-        f"{name}, {dtype}",
+        f"{name}, {dtype}, {state_dtype} state",
         f"{first / count:.2f}",
         f"{(last - first) / 2**20:+.1f}",
         f"{statistics.median(added):.1%}",
@@ -96,7 +97,8 @@ def measure(name: str, dtype: torch.dtype) -> list[str]:
 
 
 def main() -> None:
-    runs = [("hostadam", torch.float32)]
+    runs: list[tuple[Any, ...]] = [("hostadam", torch.float32)]
+    runs += [("hostadam", torch.bfloat16, name) for name in ("bfloat16", "int8")]
     runs += [(name, torch.bfloat16) for name in ("hostadam", *peers.OPTIMIZERS)]
     rows = []
     for run in runs:

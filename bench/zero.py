@@ -21,13 +21,13 @@ import hostadam
 import workloads
 
 
-def start(stage: int, ours: bool) -> Any:
+def start(stage: int, ours: bool, **extras: str) -> Any:
     (hostadam.deepspeed.enable if ours else hostadam.deepspeed.disable)()
     config = {
         "train_batch_size": 1,
         "bf16": {"enabled": True},
         "gradient_clipping": 1.0,
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01, **extras}},
         "zero_optimization": {
             "stage": stage,
             "offload_optimizer": {"device": "cpu", "pin_memory": True},
@@ -41,18 +41,27 @@ def backward(engine: Any) -> None:
     engine.backward(workloads.loss_of(engine))
 
 
-def compare(stage: int, rounds: int) -> list[str]:
-    engines = {"stock": start(stage, ours=False), "hostadam": start(stage, ours=True)}
-    for engine in engines.values():
+def compare(stage: int, rounds: int) -> list[list[str]]:
+    engines = {"stock": start(stage, ours=False)}
+    for name in ("float32", "bfloat16"):
+        engines[f"hostadam, {name} state"] = start(stage, ours=True, state_dtype=name)
+    for name, engine in engines.items():
         backward(engine)
         engine.step()
-    (theirs,), (ours,) = (engine.basic_optimizer.state.items() for engine in engines.values())
-    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-7)
+        (ours,), (theirs,) = (e.basic_optimizer.state.items() for e in (engine, engines["stock"]))
+        error = 2**-7 if "bfloat16" in name else 1e-4
+        torch.testing.assert_close(ours, theirs, rtol=error, atol=1e-7, check_dtype=False)
 
     steps = {name: engine.step for name, engine in engines.items()}
     timings = harness.interleave(steps, rounds, before=lambda name: backward(engines[name]))
-    ratio = harness.median_ratio(timings["stock"], timings["hostadam"])
-    return [f"ZeRO-{stage}", *map(harness.milliseconds, timings.values()), f"{ratio:.2f}x"]
+    return [
+        [
+            f"ZeRO-{stage}, {name}",
+            harness.milliseconds(t),
+            f"{harness.median_ratio(timings['stock'], t):.2f}x",
+        ]
+        for name, t in timings.items()
+    ]
 
 
 def cold_start(name: str) -> list[str]:
@@ -66,6 +75,7 @@ def cold_start(name: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stage", type=int, choices=[1, 2, 3], default=2)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--cold", action="store_true")
     parser.add_argument("--first-step", choices=["stock", "hostadam"], help=argparse.SUPPRESS)
@@ -83,8 +93,7 @@ def main() -> None:
         backward(engine)
         engine.step()
     else:
-        rows = [compare(stage, args.rounds) for stage in (2, 3)]
-        harness.print_table(["engine.step()", "stock ms", "hostadam ms", "ratio"], rows)
+        harness.print_table(["engine.step()", "ms", "speed"], compare(args.stage, args.rounds))
 
 
 if __name__ == "__main__":

@@ -113,11 +113,12 @@ def _merged_group(saved: Group, live: Group, defaults: Group, keep_decay_mode: b
 
 
 def _repair_fused_adam_steps(states: list[_state.State]) -> None:
-    """FusedAdam advances only the counter of a group's last parameter, and uses it for them all."""
-    steps = max((int(state["step"]) for state in states), default=0)
-    for state in states:
-        if state["step"] == 0:
-            state["step"] += steps
+    """FusedAdam counts each step in one counter, that of the group's last parameter with a gradient.
+    ZeRO-3 steps its partitions one by one, so there no counter is left at zero."""
+    counts = [int(state["step"]) for state in states]
+    if 0 in counts:
+        for state, count in zip(states, counts, strict=True):
+            state["step"] += sum(counts) - count
 
 
 def read(

@@ -1,7 +1,5 @@
 """The optimizer classes."""
 
-import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,19 +10,13 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from hostadam import (
     _checkpoint,
-    _clipping,
-    _core,
     _imports,
-    _loans,
     _moments,
     _options,
-    _pool,
-    _shards,
-    _state,
     _stats,
 )
 from hostadam._runtime import Runtime
-from hostadam._step import Copy, Step
+from hostadam._step import Copy
 
 Scalar = float | Tensor
 
@@ -53,7 +45,6 @@ class Adam(torch.optim.Adam):
             them: "replicated", or "world" or a process group whose ranks each hold another part.
     """
 
-    _int_steps = False
     _keeps_decay_mode = False
 
     def __init__(
@@ -131,10 +122,6 @@ class Adam(torch.optim.Adam):
             for p in group["params"]
         )
 
-    @property
-    def _counts_in_ints(self) -> bool:
-        return self._int_steps or self._runtime.under_deepspeed
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             for name in ("max_grad_norm", "num_threads", "grad_norm_group"):
@@ -188,64 +175,17 @@ class Adam(torch.optim.Adam):
             with torch.enable_grad():
                 loss = closure()
 
-        runtime = self._runtime
-        times = _stats.StepTimes()
-        with runtime.exclusive(bool(self.state)), torch.no_grad(), times.timing("total"):
-            runtime.times = times
-            runtime.check_intact()
-            runtime.loans.settle(runtime.pool)
-            copy = None if bf16_copy is None else Copy(*bf16_copy)
-            if runtime.folded is not None:
-                grad_scale, copy = runtime.folded
-            step = Step(self.param_groups, self.state)
-            multiplier = self._grad_multiplier(step, grad_scale)
-            if multiplier is not None:
-                try:
-                    with _stats.profiled("update"):
-                        runtime.updated_elements += step.run(
-                            runtime.pool, multiplier, self._counts_in_ints, copy, times
-                        )
-                except _core.PartialStep as error:
-                    runtime.failure = str(error)
-                    raise
-        for message in runtime.engine.take_warnings():
-            warnings.warn(f"hostadam: {message}", RuntimeWarning, stacklevel=1)
-        return loss
-
-    def _grad_multiplier(self, step: Step, multiplier: float) -> float | None:
-        """Loss scale and clip factor in one, or None to skip the step."""
-        runtime = self._runtime
+        copy = None if bf16_copy is None else Copy(*bf16_copy)
         # GradScaler sets these two attributes for the duration of the call.
         overflowed = bool(getattr(self, "found_inf", False))
-        scale = getattr(self, "grad_scale", None)
-        if scale is not None and not overflowed:
-            multiplier /= float(scale)
-
-        norm = runtime.grad_norm = None
-        if runtime.max_grad_norm is not None:
-            params = (p for group in self.param_groups for p in group["params"])
-            with _stats.profiled("grad_norm"), runtime.times.timing("norm"):
-                norm = abs(multiplier) * _clipping.global_norm(
-                    step.params, step.grads, params, runtime.grad_norm_group, runtime.engine
-                )
-            runtime.grad_norm = norm
-            multiplier *= _clipping.clip_factor(norm, runtime.max_grad_norm)
-        if not overflowed and (norm is None or math.isfinite(norm)):
-            return multiplier
-
-        runtime.skipped_steps += 1
-        if not overflowed:
-            warnings.warn(
-                f"hostadam: skipped a step because the gradient norm is {norm} "
-                f"({runtime.skipped_steps} skipped so far)",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        return None
+        if (loss_scale := getattr(self, "grad_scale", None)) is not None and not overflowed:
+            grad_scale /= float(loss_scale)
+        self._runtime.step(self.param_groups, self.state, grad_scale, overflowed, copy)
+        return loss
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch, the tensors are the live state, not copies."""
-        with self._runtime.exclusive(bool(self.state)):
+        with self._runtime.exclusive(self.state):
             self._runtime.check_intact()
             state_dict: dict[str, Any] = super().state_dict()
         _checkpoint.mark(state_dict.get("param_groups", []), self.param_groups)
@@ -265,49 +205,29 @@ class Adam(torch.optim.Adam):
                 state_dict = replacement
 
         runtime = self._runtime
-        with runtime.exclusive(bool(self.state)):
+        with runtime.exclusive(self.state):
             loaded = _checkpoint.read(
                 state_dict,
                 self.param_groups,
                 self.state,
                 self.defaults,
                 self._keeps_decay_mode,
-                self._counts_in_ints,
+                runtime.int_steps,
             )
-            freed = _stats.host_bytes(self.state, 0)["total"]
-            blocks = runtime.pool.reserve(loaded.placements, freed, alone=True)
-            # The old state goes before the new pages are touched.
-            runtime.failure = "loading a state dict was interrupted"
-            # DeepSpeed keeps views of loaded state, so there it stays where it was loaded.
-            runtime.loans = _loans.Loans() if runtime.under_deepspeed else loaded.loans
-            self.state.clear()
-            self.state.update(loaded.state)
-            for group, settings in zip(self.param_groups, loaded.groups, strict=True):
-                group.clear()
-                group.update(settings)
-            runtime.pool.fill(loaded.placements, blocks)
-            runtime.failure = None
-            if runtime.loans.nbytes <= _loans.CHUNK_BYTES:
-                runtime.loans.settle(runtime.pool)
+            runtime.adopt(loaded, self.param_groups, self.state)
 
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._runtime.exclusive(bool(self.state)):
+        with self._runtime.exclusive(self.state):
             self._runtime.check_intact()
             return {**super().__getstate__(), "_runtime": self._runtime}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # torch's Adam would move `step` to the device of a group marked `fused`.
         Optimizer.__setstate__(self, state)
-        for param, entry in self.state.items():
-            for key in filter(entry.__contains__, _state.ARRAY_KEYS):
-                value = entry[key]
-                if not _pool.is_pooled(value):
-                    like = value if key == "moment_scales" else param
-                    dtype = _shards.local_array(value).dtype
-                    self._runtime.loans.borrow(entry, _state.Array(key, like, dtype), value)
+        self._runtime.borrow_unpickled(self.state)
 
 
 class AdamW(Adam, torch.optim.AdamW):

@@ -1,19 +1,28 @@
-"""What an optimizer has beside its groups and state."""
+"""What an optimizer has beside its groups and state, and the operations that change all three."""
 
 import atexit
 import functools
+import math
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from hostadam import _core, _options
+import torch
+from torch import Tensor
+
+from hostadam import _clipping, _core, _loans, _options, _shards, _state, _stats
+from hostadam._checkpoint import Loaded
 from hostadam._host import cores
 from hostadam._loans import Loans
-from hostadam._pool import Pool
+from hostadam._options import Group
+from hostadam._pool import Pool, is_pooled
 from hostadam._stats import StepTimes
-from hostadam._step import Copy
+from hostadam._step import Copy, Step
+
+States = MutableMapping[Tensor, Any]
 
 atexit.register(_core.notify_exit)
 
@@ -37,7 +46,9 @@ class Runtime:
         self.grad_norm: float | None = None
         self.skipped_steps = 0
         self.updated_elements = 0
-        self.under_deepspeed = False
+        self.int_steps = False
+        # DeepSpeed keeps views of loaded state, which must then stay where it was loaded.
+        self.state_is_viewed = False
         # A gradient multiplier and a copy, for a step that DeepSpeed calls with no arguments.
         self.folded: tuple[float, Copy] | None = None
         self.failure: str | None = None
@@ -57,14 +68,17 @@ class Runtime:
         return self.pool.engine
 
     def __reduce__(self) -> tuple[object, ...]:
-        counters = {k: vars(self)[k] for k in ("grad_norm", "skipped_steps", "updated_elements")}
+        counters = {
+            k: vars(self)[k]
+            for k in ("grad_norm", "skipped_steps", "updated_elements", "int_steps")
+        }
         return Runtime, (self.num_threads, self.max_grad_norm, self.grad_norm_group), counters
 
     @contextmanager
-    def exclusive(self, has_state: bool) -> Iterator[None]:
+    def exclusive(self, state: States) -> Iterator[None]:
         """Guards a use of the state against other threads, and refuses it in a forked child."""
         if self._pid != os.getpid():
-            if has_state:
+            if any(state.values()):
                 raise RuntimeError(
                     "hostadam: a forked child does not inherit the optimizer's state; fork before "
                     "the first step, or hand the child a copy.deepcopy() of state_dict()"
@@ -81,3 +95,81 @@ class Runtime:
                 "load a checkpoint of both to continue"
             )
         self.loans.check()
+
+    def step(
+        self,
+        groups: list[Group],
+        state: States,
+        multiplier: float,
+        overflowed: bool,
+        copy: Copy | None,
+    ) -> None:
+        times = StepTimes()
+        with self.exclusive(state), torch.no_grad(), times.timing("total"):
+            self.times = times
+            self.check_intact()
+            self.loans.settle(self.pool)
+            multiplier, copy = self.folded or (multiplier, copy)
+            step = Step(groups, state)
+            multiplier *= self._clip_factor(step, groups, multiplier)
+            if overflowed or not math.isfinite(self.grad_norm or 0.0):
+                self._skip(warn=not overflowed)
+                return
+            try:
+                with _stats.profiled("update"):
+                    self.updated_elements += step.run(
+                        self.pool, multiplier, self.int_steps, copy, times
+                    )
+            except _core.PartialStep as error:
+                self.failure = str(error)
+                raise
+        for message in self.engine.take_warnings():
+            warnings.warn(f"hostadam: {message}", RuntimeWarning, stacklevel=1)
+
+    def _clip_factor(self, step: Step, groups: list[Group], multiplier: float) -> float:
+        self.grad_norm = None
+        if self.max_grad_norm is None:
+            return 1.0
+        params = (param for group in groups for param in group["params"])
+        with _stats.profiled("grad_norm"), self.times.timing("norm"):
+            self.grad_norm = abs(multiplier) * _clipping.global_norm(
+                step.params, step.grads, params, self.grad_norm_group, self.engine
+            )
+        return _clipping.clip_factor(self.grad_norm, self.max_grad_norm)
+
+    def _skip(self, warn: bool) -> None:
+        self.skipped_steps += 1
+        if warn:
+            warnings.warn(
+                f"hostadam: skipped a step because the gradient norm is {self.grad_norm} "
+                f"({self.skipped_steps} skipped so far)",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def adopt(self, loaded: Loaded, groups: list[Group], state: States) -> None:
+        """Replaces groups and state in place. The old state goes before new pages are touched."""
+        freed = _stats.host_bytes(state, 0)["total"]
+        blocks = self.pool.reserve(loaded.placements, freed, alone=True)
+        self.failure = "loading a state dict was interrupted"
+        self.loans = Loans() if self.state_is_viewed else loaded.loans
+        state.clear()
+        state.update(loaded.state)
+        for group, settings in zip(groups, loaded.groups, strict=True):
+            group.clear()
+            group.update(settings)
+        self.pool.fill(loaded.placements, blocks)
+        self.failure = None
+        if self.loans.nbytes <= _loans.CHUNK_BYTES:
+            # The load has succeeded. If memory is short, the next step will say so.
+            with suppress(MemoryError):
+                self.loans.settle(self.pool)
+
+    def borrow_unpickled(self, state: States) -> None:
+        """Has the next step move ordinary tensors into the pool."""
+        for param, entry in state.items():
+            for key in filter(entry.__contains__, _state.ARRAY_KEYS):
+                if not is_pooled(value := entry[key]):
+                    like = value if key == "moment_scales" else param
+                    dtype = _shards.local_array(value).dtype
+                    self.loans.borrow(entry, _state.Array(key, like, dtype), value)

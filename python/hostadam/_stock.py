@@ -11,13 +11,13 @@ from hostadam._optimizer import Adam
 
 
 class _StockAdam(Adam):
-    _int_steps = True
     _keeps_decay_mode = True
     # Neither stock class unscales gradients for a GradScaler.
     _step_supports_amp_scaling = False
 
     def _start(self, params: ParamsT, bias_correction: bool, decoupled: bool, **rest: Any) -> None:
         super().__init__(params, decoupled_weight_decay=decoupled, **rest)
+        self._runtime.int_steps = True
         self.defaults["bias_correction"] = _options.flag("bias_correction", bias_correction)
         for group in self.param_groups:
             group.setdefault("bias_correction", self.defaults["bias_correction"])

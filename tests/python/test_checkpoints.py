@@ -276,11 +276,14 @@ def test_state_that_a_framework_swaps_in_is_used(place, convert):
     twins.train()
 
 
-def test_format_1_opens():
-    """The fixture is from the first release, and is never written again."""
-    fixture = torch.load(Path(__file__).parent / "fixtures/format_1.pt", weights_only=True)
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16", "int8"])
+def test_format_1_opens(state_dtype):
+    """The fixtures are from the first release, and are never written again."""
+    fixture = torch.load(Path(__file__).parent / f"fixtures/format_1_{state_dtype}.pt")
     params = fixture["weights"]
-    optimizer = hostadam.AdamW([{"params": params[:2]}, {"params": params[2:]}])
+    optimizer = hostadam.AdamW(
+        [{"params": params[:2]}, {"params": params[2:]}], state_dtype=state_dtype
+    )
     optimizer.load_state_dict(fixture["state_dict"])
     for param, grad in zip(params, fixture["grads"], strict=True):
         param.grad = grad

@@ -84,7 +84,7 @@ def test_doctor(capsys):
 
 
 def test_doctor_fails_on_a_wrong_update(monkeypatch, capsys):
-    monkeypatch.setattr(hostadam.AdamW, "_grad_multiplier", lambda *_: 2.0)
+    monkeypatch.setattr(hostadam._runtime.Runtime, "_clip_factor", lambda *_: 2.0)
     with pytest.raises(SystemExit, match="1"):
         main(["doctor"])
     assert f"FAILED on {torch.device('cpu')}" in capsys.readouterr().out

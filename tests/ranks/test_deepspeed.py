@@ -254,7 +254,7 @@ def test_the_plan_counts_deepspeeds_host_buffers(stage, micro_batches):
         buffers = [zero.grad_partitions_flat_buffer]
     else:
         buffers = [*zero.param_buffer_of_bit16_for_cpu_offload_groups]
-        buffers += zero.accumulated_grads_in_cpu.values()
+        buffers += [buffer for buffer in zero.accumulated_grads_in_cpu if buffer is not None]
     held = sum(t.nbytes for t in (*masters, *(master.grad for master in masters), *buffers))
     total = torch.tensor(held + engine.basic_optimizer.stats()["host_bytes"]["total"])
     dist.all_reduce(total)
