@@ -113,7 +113,7 @@ def _merged_group(saved: Group, live: Group, defaults: Group, keep_decay_mode: b
 
 
 def _repair_fused_adam_steps(states: list[_state.State]) -> None:
-    """FusedAdam counts each step in one counter, that of the group's last parameter with a gradient.
+    """FusedAdam counts each step only for the group's last parameter with a gradient.
     ZeRO-3 steps its partitions one by one, so there no counter is left at zero."""
     counts = [int(state["step"]) for state in states]
     if 0 in counts:

@@ -29,8 +29,8 @@ class Option(NamedTuple):
 
 def _deepspeed_buffers(job: Job) -> int:
     """Bytes a parameter: an fp32 master, an fp32 gradient, and a buffer in the model's dtype.
-    Stages 1 and 2 have a second such buffer for gradient accumulation."""
-    buffers = 2 if job.accumulates and job.sharding != "zero3" else 1
+    Stage 2 has a second such buffer for gradient accumulation."""
+    buffers = 2 if job.accumulates and job.sharding == "zero2" else 1
     return 8 + buffers * WEIGHT_BYTES[job.dtype]
 
 
