@@ -24,6 +24,13 @@ def start(name: str, params: list[Tensor], keep: list[object]) -> None:
         keep.append((recipe, peer))
 
 
+def recycle(keep: list[object]) -> None:
+    """Leaves free pages that were in use just now. A virtual machine hands idle ones back to its
+    host, and the next to touch them would be charged for that."""
+    keep.clear()
+    torch.ones(1 << 30)
+
+
 def main() -> None:
     names = ["hostadam", *peers.OPTIMIZERS]
     params = {name: workloads.random_parameters(workloads.gpt2(), torch.bfloat16) for name in names}
@@ -33,7 +40,7 @@ def main() -> None:
         contender()
         torch.testing.assert_close(params[name], params["hostadam"])
 
-    timings = harness.interleave(contenders, rounds=9, before=lambda _: keep.clear())
+    timings = harness.interleave(contenders, rounds=15, before=lambda _: recycle(keep))
     rows = [
         [name, harness.milliseconds(t), f"{harness.median_ratio(t, timings['hostadam']):.2f}x"]
         for name, t in timings.items()

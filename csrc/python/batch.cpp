@@ -84,11 +84,10 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
   if (amsgrad && !bind(reader_, spans.max_exp_avg_sq, entry.max_exp_avg_sq, kDLFloat, 32, *w)) {
     return false;
   }
-  if (*weight_dtype == DType::BFloat16 && !entry.master) {
-    if (!bind(reader_, spans.remainder, entry.remainder, kDLInt, 16, *w)) return false;
-  } else if (*weight_dtype != DType::Float32) {
-    if (!bind(reader_, spans.master, entry.master, kDLFloat, 32, *w)) return false;
-  }
+  const bool split = *weight_dtype == DType::BFloat16 && !entry.master;
+  const bool mastered = *weight_dtype != DType::Float32 && !split;
+  if (split && !bind(reader_, spans.remainder, entry.remainder, kDLInt, 16, *w)) return false;
+  if (mastered && !bind(reader_, spans.master, entry.master, kDLFloat, 32, *w)) return false;
 
   double steps = -1;
   decltype(counters_)::value_type counter = entry.state;
