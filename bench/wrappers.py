@@ -37,7 +37,8 @@ def under_lightning() -> Contender:
     task.trainer = trainer
     trainer.strategy.connect(task)
     trainer.strategy.setup_optimizers(trainer)
-    return task.model, task.optimizers().step
+    # Through the trainer, to which the wrapper holds only a weak reference.
+    return task.model, lambda: trainer.lightning_module.optimizers().step()
 
 
 def under_trainer() -> Contender:
