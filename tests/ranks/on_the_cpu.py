@@ -4,9 +4,16 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
+
+
+def skip_where_fsdp1_cannot_offload_a_full_model():
+    """On a CPU, torch 2.11 crashes in the model's own state_dict(), whatever the optimizer."""
+    if not HAS_GPU and torch.__version__ < "2.16":
+        pytest.skip("needs a GPU or a later torch")
 
 
 def start_deepspeed():

@@ -18,7 +18,7 @@ import toys
 import trainer_fsdp
 import trainer_zero3
 from help_text import causal_lm, samples_for
-from on_the_cpu import HAS_GPU, start_deepspeed
+from on_the_cpu import HAS_GPU, skip_where_fsdp1_cannot_offload_a_full_model, start_deepspeed
 from toys import SETTINGS, assert_near, assert_same
 
 ZERO3 = Path(trainer_zero3.__file__).with_suffix(".json")
@@ -124,6 +124,8 @@ def test_accelerates_substitution(folder, zero2_with_no_optimizer, run):
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
 def test_the_fsdp_example(monkeypatch, folder, version, state_dict_type):
+    if (version, state_dict_type) == (1, "FULL_STATE_DICT"):
+        skip_where_fsdp1_cannot_offload_a_full_model()
     if not HAS_GPU:
         # With use_cpu, Trainer would silently run DDP.
         backend = ("gloo", DistributedType.MULTI_GPU)

@@ -14,7 +14,7 @@ from lightning.pytorch.plugins import MixedPrecision
 import hostadam
 import lightning_lora
 import toys
-from on_the_cpu import HAS_GPU, start_deepspeed
+from on_the_cpu import HAS_GPU, skip_where_fsdp1_cannot_offload_a_full_model, start_deepspeed
 from toys import DEVICE, PARAMETERS, SETTINGS, assert_near, assert_same
 
 RANKS = int(os.environ["WORLD_SIZE"])
@@ -128,6 +128,8 @@ SETUPS = {
 @pytest.mark.parametrize("name", SETUPS)
 def test_follows_stock_and_resumes_to_the_same_bits(monkeypatch, folder, name):
     setup, stock_kind, tolerance, shards = SETUPS[name]
+    if name == "fsdp-full":
+        skip_where_fsdp1_cannot_offload_a_full_model()
     if name.startswith("fsdp") and not HAS_GPU:
         connector = lightning.pytorch.trainer.connectors.accelerator_connector._AcceleratorConnector
         monkeypatch.setattr(connector, "_check_strategy_and_fallback", lambda _: None)
