@@ -124,6 +124,8 @@ def test_accelerates_substitution(folder, zero2_with_no_optimizer, run):
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
 def test_the_fsdp_example(monkeypatch, folder, version, state_dict_type):
+    if version == 1 and dist.get_world_size() == 1:
+        pytest.skip("FSDP1 does not shard on one rank; see the limits in docs/frameworks.md")
     if (version, state_dict_type) == (1, "FULL_STATE_DICT"):
         skip_where_fsdp1_cannot_offload_a_full_model()
     if not HAS_GPU:
