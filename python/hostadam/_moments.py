@@ -12,6 +12,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.in
 FLOAT_KEYS = ("exp_avg", "exp_avg_sq")
 # Not torch's keys, so that its optimizers cannot mistake the codes for values.
 INT8_KEYS = ("exp_avg_int8", "exp_avg_sq_int8", "moment_scales")
+KEYS = (*FLOAT_KEYS, *INT8_KEYS)
 BYTES_PER_ELEMENT = {"float32": 8.0, "bfloat16": 4.0, "int8": 2 + 4 / _core.SCALE_ELEMENTS}
 
 _ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
@@ -29,11 +30,18 @@ def of_group(group: Mapping[str, Any]) -> str:
     return parse(group["state_dtype"]) if "state_dtype" in group else "float32"
 
 
-def check_shardable(param: Tensor, state_dtype: str) -> None:
+def refusal(param: Tensor, state_dtype: str) -> str | None:
+    """Why the way in which `param` is sharded rules out this format."""
     if state_dtype == "int8" and _shards.is_sharded(param):
-        raise ValueError("int8 state cannot be resharded, so it is not for FSDP or DTensors")
+        return "int8 state cannot be resharded, so it is not for FSDP or DTensors"
     if state_dtype == "bfloat16" and _shards.is_fsdp1(param):
-        raise ValueError("FSDP1 saves state of one dtype only; bfloat16 state needs FSDP2")
+        return "FSDP1 saves state of one dtype only; bfloat16 state needs FSDP2"
+    return None
+
+
+def check_shardable(param: Tensor, state_dtype: str) -> None:
+    if reason := refusal(param, state_dtype):
+        raise ValueError(reason)
 
 
 def scales_shape(weight: Tensor) -> tuple[int, int]:

@@ -25,15 +25,13 @@ def is_pooled(value: Tensor) -> bool:
 
 def _alternatives(arrays: list[Array]) -> dict[str, int]:
     """What the same arrays would take with each state_dtype."""
-    moment_keys = (*_moments.FLOAT_KEYS, *_moments.INT8_KEYS)
-    rest = sum(array.nbytes for array in arrays if array.key not in moment_keys)
+    rest = sum(array.nbytes for array in arrays if array.key not in _moments.KEYS)
     firsts = (array for array in arrays if array.key in ("exp_avg", "exp_avg_int8"))
     elements = sum(array.nbytes // array.dtype.itemsize for array in firsts)
-    sharded = any(_shards.is_sharded(array.like) for array in arrays)
     return {
         f"state_dtype={name!r}": rest + int(elements * size)
         for name, size in _moments.BYTES_PER_ELEMENT.items()
-        if not (sharded and name == "int8")
+        if not any(_moments.refusal(array.like, name) for array in arrays)
     }
 
 

@@ -13,7 +13,7 @@ from hostadam._options import number
 
 State = dict[str, Any]
 
-ARRAY_KEYS = (*_moments.FLOAT_KEYS, *_moments.INT8_KEYS, "max_exp_avg_sq", "remainder", "master")
+ARRAY_KEYS = (*_moments.KEYS, "max_exp_avg_sq", "remainder", "master")
 _EXACT_DTYPES = dict(zip(_moments.INT8_KEYS, (torch.int8, torch.int8, torch.int16), strict=True))
 
 

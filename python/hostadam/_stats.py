@@ -11,7 +11,7 @@ from hostadam import _core, _moments, _shards
 
 _ENGINE_PHASES = ("waiting", "copy_in", "update", "copy_out")
 _USES = {
-    "moments": (*_moments.FLOAT_KEYS, *_moments.INT8_KEYS),
+    "moments": _moments.KEYS,
     "amsgrad": ("max_exp_avg_sq",),
     "weight_precision": ("remainder", "master"),
 }

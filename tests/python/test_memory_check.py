@@ -57,6 +57,14 @@ def test_four_ranks_of_400_mib_under_1_gib(machine, version, scheduler):
     assert optimizer.updated_elements == 50 * MIB
 
 
+def test_no_format_is_suggested_that_fsdp1_would_refuse(machine):
+    machine.write({"proc/meminfo": f"MemAvailable: {300 * 1024} kB"})
+    optimizer = wanting_400_mib()
+    optimizer.param_groups[0]["params"][0]._fsdp_flattened = True
+    with pytest.raises(MemoryError, match="No state_dtype would fit"):
+        optimizer.step()
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_cache_counts_as_free(machine, version):
     machine.join_cgroup(version, "/")
