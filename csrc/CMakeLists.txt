@@ -22,7 +22,7 @@ endif()
 
 add_library(hostadam STATIC
   cuda/driver.cpp cuda/link.cpp cuda/resources.cpp cuda/staging_ring.cpp
-  engine/engine.cpp engine/pipeline.cpp engine/work_list.cpp
+  engine/engine.cpp engine/job.cpp engine/job_queue.cpp engine/pipeline.cpp engine/work_list.cpp
   host/thread_team.cpp
   memory/pool.cpp memory/slab.cpp)
 target_include_directories(hostadam PRIVATE .)
@@ -31,7 +31,7 @@ target_link_libraries(hostadam
   PRIVATE TBB::tbb cuda_headers Threads::Threads ${CMAKE_DL_LIBS})
 
 if(SKBUILD)
-  pybind11_add_module(_core NO_EXTRAS python/batch.cpp python/module.cpp python/tensor_view.cpp)
+  pybind11_add_module(_core NO_EXTRAS python/background.cpp python/batch.cpp python/module.cpp python/tensor_view.cpp)
   target_include_directories(_core PRIVATE .)
   target_link_libraries(_core PRIVATE hostadam dlpack_headers)
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

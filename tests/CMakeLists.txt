@@ -20,7 +20,7 @@ target_link_libraries(driver_double PRIVATE cuda_headers dlpack_headers Threads:
 
 add_executable(host_tests
   cpp/chunk_plan_test.cpp cpp/engine_test.cpp cpp/pool_test.cpp cpp/thread_team_test.cpp)
-add_executable(cuda_tests cpp/driver_contract_test.cpp cpp/pipeline_test.cpp)
+add_executable(cuda_tests cpp/background_test.cpp cpp/driver_contract_test.cpp cpp/pipeline_test.cpp)
 foreach(target host_tests cuda_tests)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
   target_link_libraries(${target} PRIVATE hostadam test_reference TBB::tbb cuda_headers)

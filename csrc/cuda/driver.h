@@ -38,6 +38,7 @@ struct Driver {
   Function<PFN_cuEventDestroy_v4000> destroy_event{"cuEventDestroy_v2"};
   Function<PFN_cuEventRecord_v2000> record_event{"cuEventRecord"};
   Function<PFN_cuEventSynchronize_v2000> synchronize_event{"cuEventSynchronize"};
+  Function<PFN_cuEventQuery_v2000> query_event{"cuEventQuery"};
   Function<PFN_cuMemHostRegister_v6050> register_host{"cuMemHostRegister_v2"};
   Function<PFN_cuMemHostUnregister_v4000> unregister_host{"cuMemHostUnregister"};
   Function<PFN_cuMemcpyDtoHAsync_v3020> copy_to_host{"cuMemcpyDtoHAsync_v2"};

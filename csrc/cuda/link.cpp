@@ -1,7 +1,5 @@
 #include "cuda/link.h"
 
-#include "hostadam/errors.h"
-
 namespace hostadam::cuda {
 namespace {
 
@@ -18,7 +16,6 @@ Link::Link(int ordinal, std::size_t slots)
     : context_(ordinal),
       down_(context_),
       up_(context_),
-      produced_(context_),
       can_batch_(context_.api().copy_batch.unchecked != nullptr) {
   for (std::size_t slot = 0; slot < slots; ++slot) {
     downloaded_.emplace_back(context_);
@@ -26,21 +23,10 @@ Link::Link(int ordinal, std::size_t slots)
   }
 }
 
-void Link::follow(CUstream producer) {
+const Event& Link::download(std::size_t slot, std::span<const Copy> copies,
+                            std::span<const Event* const> after) {
   const Context::Scope scope(context_);
-  const Driver& api = context_.api();
-  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-  api.stream_is_capturing(producer, &capture);
-  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
-    throw CudaError("a step runs on the host and cannot be captured in a CUDA graph");
-  }
-  api.record_event(produced_.get(), producer);
-  api.stream_wait_event(down_.get(), produced_.get(), 0U);
-}
-
-const Event& Link::download(std::size_t slot, std::span<const Copy> copies, const Event* previous) {
-  const Context::Scope scope(context_);
-  if (previous != nullptr) context_.api().stream_wait_event(down_.get(), previous->get(), 0U);
+  for (const Event* event : after) context_.api().stream_wait_event(down_.get(), event->get(), 0U);
   enqueue(Direction::ToHost, copies, down_.get());
   context_.api().record_event(downloaded_[slot].get(), down_.get());
   return downloaded_[slot];

@@ -23,10 +23,9 @@ class Link {
 
   [[nodiscard]] const Context& context() const { return context_; }
 
-  /// Makes later downloads wait for what is queued on the caller's stream.
-  void follow(CUstream producer);
-  /// `previous`, if any, is the upload that last read this slot, perhaps to another device.
-  const Event& download(std::size_t slot, std::span<const Copy> copies, const Event* previous);
+  /// Starts `after` those events, which may be another device's.
+  const Event& download(std::size_t slot, std::span<const Copy> copies,
+                        std::span<const Event* const> after);
   const Event& upload(std::size_t slot, std::span<const Copy> copies);
 
   /// Waits until no copy is in flight, ignoring errors.
@@ -41,7 +40,6 @@ class Link {
   Context context_;
   Stream down_;
   Stream up_;
-  Event produced_;
   std::deque<Event> downloaded_;
   std::deque<Event> uploaded_;
   bool can_batch_;

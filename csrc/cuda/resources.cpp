@@ -1,5 +1,7 @@
 #include "cuda/resources.h"
 
+#include "hostadam/errors.h"
+
 namespace hostadam::cuda {
 
 Context::Context(int ordinal) : api_(driver()) {
@@ -45,6 +47,25 @@ Event::~Event() {
 void Event::synchronize() const {
   const Context::Scope scope(context_);
   context_.api().synchronize_event(handle_);
+}
+
+bool Event::has_passed() const {
+  const Context::Scope scope(context_);
+  const auto& query = context_.api().query_event;
+  const CUresult result = query.unchecked(handle_);
+  if (result == CUDA_ERROR_NOT_READY) return false;
+  check(result, query.symbol);
+  return true;
+}
+
+Fence::Fence(int ordinal, CUstream stream) : context_(ordinal), event_(context_) {
+  const Context::Scope scope(context_);
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  context_.api().stream_is_capturing(stream, &capture);
+  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+    throw CudaError("a step runs on the host and cannot be captured in a CUDA graph");
+  }
+  context_.api().record_event(event_.get(), stream);
 }
 
 PinnedRange::PinnedRange(const Context& context, std::span<std::byte> bytes)

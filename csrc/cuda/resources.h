@@ -32,10 +32,11 @@ class Context {
   /// Runs a destructor's driver call within the context.
   template <class Release>
   void clean_up(const Release& release) const noexcept {
-    if (!may_clean_up() || api_.push_context.unchecked(handle_) != CUDA_SUCCESS) return;
+    if (!may_clean_up()) return;
+    const bool pushed = api_.push_context.unchecked(handle_) == CUDA_SUCCESS;
     release(api_);
     CUcontext popped = nullptr;
-    api_.pop_context.unchecked(&popped);
+    if (pushed) api_.pop_context.unchecked(&popped);
   }
 
   [[nodiscard]] const Driver& api() const { return api_; }
@@ -73,10 +74,23 @@ class Event {
 
   [[nodiscard]] CUevent get() const { return handle_; }
   void synchronize() const;
+  [[nodiscard]] bool has_passed() const;
 
  private:
   const Context& context_;
   CUevent handle_ = nullptr;
+};
+
+/// Marks what is queued on one of the caller's streams now, for a copy to wait on later.
+class Fence {
+ public:
+  Fence(int ordinal, CUstream stream);
+
+  [[nodiscard]] const Event& event() const { return event_; }
+
+ private:
+  Context context_;
+  Event event_;
 };
 
 /// Page-locks host memory for every device. `context` and the memory must outlive it.

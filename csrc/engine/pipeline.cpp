@@ -1,8 +1,8 @@
 #include "engine/pipeline.h"
 
 #include <algorithm>
-#include <set>
 #include <stdexcept>
+#include <utility>
 
 #include "engine/stopwatch.h"
 
@@ -10,26 +10,24 @@ namespace hostadam {
 namespace {
 
 constexpr std::size_t kSlots = cuda::StagingRing::kSlots;
-/// The first download and the last upload overlap nothing, so even a small model is cut this fine,
-constexpr std::size_t kTargetChunks = 32;
-/// unless a chunk would then be cheaper than the driver calls that move it.
-constexpr std::size_t kFewestChunkElements = std::size_t{1} << 17;
 constexpr std::size_t kFewestSlotBytes = kCutElements * 2 * sizeof(float);
 
-/// A slot holds a chunk's weights, then its gradients, each at the widest dtype of the work list.
+/// A slot holds a chunk's weights, then its gradients, each at the widest dtype that has to cross.
 struct SlotLayout {
   SlotLayout(const WorkList& list, std::size_t slot_bytes) {
-    for (const Job& job : list.jobs) {
-      weight_bytes = std::max(weight_bytes, element_bytes(job.tensor->spans.weight_dtype));
-      grad_bytes = std::max(grad_bytes, element_bytes(job.tensor->spans.grad_dtype));
+    for (const Job* job : list.jobs) {
+      const Spans& spans = job->tensor.spans;
+      if (job->reads_weight() || job->writes_weight()) {
+        weight_bytes = std::max(weight_bytes, element_bytes(spans.weight_dtype));
+      }
+      if (job->reads_grad()) grad_bytes = std::max(grad_bytes, element_bytes(spans.grad_dtype));
     }
-    const std::size_t wanted = std::max(list.plan.length() / kTargetChunks, kFewestChunkElements);
-    elements = std::min(wanted, slot_bytes / (weight_bytes + grad_bytes));
-    elements -= elements % kCutElements;
+    const std::size_t room = slot_bytes / (weight_bytes + grad_bytes);
+    elements = std::min(list.chunk_elements(), room - (room % kCutElements));
   }
 
-  std::size_t weight_bytes = 1;
-  std::size_t grad_bytes = 1;
+  std::size_t weight_bytes = 0;
+  std::size_t grad_bytes = 0;
   std::size_t elements = 0;
 };
 
@@ -39,6 +37,7 @@ struct Pipeline::Chunk {
   /// A piece, and where its weights and gradients lie in the slot.
   struct Staged {
     const Job& job;
+    std::size_t offset;
     Spans on_device;
     std::byte* weight;
     std::byte* grad;
@@ -49,22 +48,24 @@ struct Pipeline::Chunk {
   void for_each_staged(std::size_t first, std::size_t last, const Visit& visit) const {
     const std::size_t end = begin + std::min(last, layout.elements);
     list->plan.for_each_piece(begin + first, end, [&](const Piece& piece) {
-      const Job& job = list->jobs[piece.tensor];
-      const Spans& spans = job.tensor->spans;
+      const Job& job = *list->jobs[piece.tensor];
+      const Spans& spans = job.tensor.spans;
       // The tensor's part of the slot starts at the widest dtype's spacing and runs on at its own.
       const std::size_t start = std::max(piece.position - piece.offset, begin);
       const auto place = [&](std::size_t spacing, DType dtype) {
-        return ((start - begin) * spacing) + ((piece.position - start) * element_bytes(dtype));
+        const std::size_t width = std::min(element_bytes(dtype), spacing);
+        return ((start - begin) * spacing) + ((piece.position - start) * width);
       };
       std::byte* grads = slot + (layout.elements * layout.weight_bytes);
       visit(Staged{.job = job,
+                   .offset = piece.offset,
                    .on_device = spans.slice(piece.offset, piece.count),
                    .weight = slot + place(layout.weight_bytes, spans.weight_dtype),
                    .grad = grads + place(layout.grad_bytes, spans.grad_dtype)});
     });
   }
 
-  [[nodiscard]] std::vector<cuda::Copy> copies(bool with_grads) const {
+  [[nodiscard]] std::vector<cuda::Copy> copies(bool down) const {
     std::vector<cuda::Copy> result;
     for_each_staged(0, layout.elements, [&](const Staged& staged) {
       const Spans& spans = staged.on_device;
@@ -72,8 +73,10 @@ struct Pipeline::Chunk {
         result.push_back(
             {.host = host, .device = device, .size_bytes = spans.count * element_bytes(dtype)});
       };
-      add(staged.weight, spans.weight, spans.weight_dtype);
-      if (with_grads) add(staged.grad, spans.grad, spans.grad_dtype);
+      if (down ? staged.job.reads_weight() : staged.job.writes_weight()) {
+        add(staged.weight, spans.weight, spans.weight_dtype);
+      }
+      if (down && staged.job.reads_grad()) add(staged.grad, spans.grad, spans.grad_dtype);
     });
     return result;
   }
@@ -83,8 +86,19 @@ struct Pipeline::Chunk {
       Spans spans = staged.on_device;
       spans.weight = staged.weight;
       spans.grad = staged.grad;
-      kernel.update(spans, staged.job.coefficients);
+      staged.job.perform(kernel, spans, staged.offset);
     });
+  }
+
+  /// The fences that no earlier chunk has waited for.
+  [[nodiscard]] std::vector<const cuda::Event*> new_fences() const {
+    std::vector<const cuda::Event*> events;
+    list->plan.for_each_piece(begin, begin + layout.elements, [&](const Piece& piece) {
+      const auto& fence = list->jobs[piece.tensor]->ready;
+      const bool repeated = piece.tensor > 0 && list->jobs[piece.tensor - 1]->ready == fence;
+      if (piece.offset == 0 && !repeated) events.push_back(&fence->event());
+    });
+    return events;
   }
 
   cuda::Link* link;
@@ -104,34 +118,40 @@ Pipeline::Pipeline(const Kernel& kernel, ThreadTeam& team, const EngineConfig& c
   }
 }
 
-void Pipeline::run(const Round& round, bool& wrote, StepSeconds& seconds,
-                   std::vector<std::string>& warnings) {
-  std::vector<Chunk> chunks = cut_into_chunks(round, warnings);
+void Pipeline::run(const Round& round, const OnFinished& on_finished, bool& wrote,
+                   StepSeconds& seconds) {
+  std::vector<Chunk> chunks = cut_into_chunks(round);
   if (chunks.empty()) return;
   try {
-    stream_chunks(chunks, wrote, seconds);
+    stream_chunks(chunks, on_finished, wrote, seconds);
   } catch (...) {
     for (const auto& [device, link] : links_) link.drain();
     throw;
   }
 }
 
-cuda::Link& Pipeline::open_link(int device, std::vector<std::string>& warnings) {
+std::vector<std::string> Pipeline::take_warnings() {
+  const std::scoped_lock lock(ring_mutex_);
+  return std::exchange(warnings_, {});
+}
+
+std::size_t Pipeline::staging_bytes() const {
+  const std::scoped_lock lock(ring_mutex_);
+  return ring_ ? ring_->size_bytes() : 0;
+}
+
+cuda::Link& Pipeline::open_link(int device) {
   cuda::Link& link = links_.try_emplace(device, device, kSlots).first->second;
-  if (!ring_) ring_.emplace(link.context(), slot_bytes_, numa_node_, warnings);
+  const std::scoped_lock lock(ring_mutex_);
+  if (!ring_) ring_.emplace(link.context(), slot_bytes_, numa_node_, warnings_);
   return link;
 }
 
-std::vector<Pipeline::Chunk> Pipeline::cut_into_chunks(const Round& round,
-                                                       std::vector<std::string>& warnings) {
+std::vector<Pipeline::Chunk> Pipeline::cut_into_chunks(const Round& round) {
   std::vector<Chunk> chunks;
   for (const auto& [device, list] : round) {
     if (device == Location::kHost) continue;
-    cuda::Link& link = open_link(device, warnings);
-    std::set<void*> producers;
-    for (const Job& job : list.jobs) producers.insert(job.tensor->location.stream);
-    for (void* stream : producers) link.follow(static_cast<CUstream>(stream));
-
+    cuda::Link& link = open_link(device);
     const SlotLayout layout(list, slot_bytes_);
     for (std::size_t begin = 0; begin < list.plan.length(); begin += layout.elements) {
       chunks.push_back({.link = &link, .list = &list, .layout = layout, .begin = begin});
@@ -142,17 +162,29 @@ std::vector<Pipeline::Chunk> Pipeline::cut_into_chunks(const Round& round,
   return chunks;
 }
 
-void Pipeline::stream_chunks(std::vector<Chunk>& chunks, bool& wrote, StepSeconds& seconds) {
+void Pipeline::stream_chunks(std::vector<Chunk>& chunks, const OnFinished& on_finished, bool& wrote,
+                             StepSeconds& seconds) {
   Stopwatch watch;
   const auto download = [&](std::size_t k) {
     if (k >= chunks.size()) return;
     Chunk& chunk = chunks[k];
     chunk.slot = ring_->slot(k % kSlots);  // NOLINT(bugprone-unchecked-optional-access)
-    const cuda::Event* previous = k >= kSlots ? chunks[k - kSlots].uploaded : nullptr;
-    chunk.downloaded = &chunk.link->download(k % kSlots, chunk.copies(true), previous);
+    std::vector<const cuda::Event*> after = chunk.new_fences();
+    if (k >= kSlots) after.push_back(chunks[k - kSlots].uploaded);
+    chunk.downloaded = &chunk.link->download(k % kSlots, chunk.copies(true), after);
   };
   const auto upload = [&](std::size_t k) {
     chunks[k].uploaded = &chunks[k].link->upload(k % kSlots, chunks[k].copies(false));
+  };
+
+  std::size_t finished = 0;
+  const auto finish_one = [&] {
+    const Chunk& chunk = chunks[finished++];
+    report_finished(*chunk.list, chunk.begin, chunk.begin + chunk.layout.elements, on_finished);
+  };
+  // A download has waited for the upload that last used its slot.
+  const auto has_arrived = [&](std::size_t k, std::size_t downloaded) {
+    return k + kSlots <= downloaded || (on_finished && chunks[k].uploaded->has_passed());
   };
 
   for (std::size_t k = 0; k < kSlots; ++k) download(k);
@@ -173,13 +205,14 @@ void Pipeline::stream_chunks(std::vector<Chunk>& chunks, bool& wrote, StepSecond
                            [&](std::size_t first, std::size_t last) {
                              chunk.update(kernel_, first * kGrainElements, last * kGrainElements);
                            });
+    while (finished < k && has_arrived(finished, k)) finish_one();
     seconds.update += watch.lap();
   }
   upload(chunks.size() - 1);
 
-  // Each earlier upload has been waited for by the download that reused its slot.
-  for (std::size_t k = chunks.size() - std::min(kSlots, chunks.size()); k < chunks.size(); ++k) {
-    chunks[k].uploaded->synchronize();
+  while (finished < chunks.size()) {
+    chunks[finished].uploaded->synchronize();
+    finish_one();
   }
   seconds.copy_out += watch.lap();
 }

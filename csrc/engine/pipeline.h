@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,25 +19,29 @@ class Pipeline {
  public:
   Pipeline(const Kernel& kernel, ThreadTeam& team, const EngineConfig& config);
 
-  /// Updates the round's CUDA tensors, and sets `wrote` just before the first write to any state.
-  /// No copy is in flight when it returns or throws.
-  void run(const Round& round, bool& wrote, StepSeconds& seconds,
-           std::vector<std::string>& warnings);
+  /// Does the round's CUDA jobs, and sets `wrote` just before the first write to any state. No copy
+  /// is in flight when it returns or throws.
+  void run(const Round& round, const OnFinished& on_finished, bool& wrote, StepSeconds& seconds);
 
-  [[nodiscard]] std::size_t staging_bytes() const { return ring_ ? ring_->size_bytes() : 0; }
+  /// These two may be called during run().
+  [[nodiscard]] std::vector<std::string> take_warnings();
+  [[nodiscard]] std::size_t staging_bytes() const;
 
  private:
   struct Chunk;
 
-  std::vector<Chunk> cut_into_chunks(const Round& round, std::vector<std::string>& warnings);
-  cuda::Link& open_link(int device, std::vector<std::string>& warnings);
-  void stream_chunks(std::vector<Chunk>& chunks, bool& wrote, StepSeconds& seconds);
+  std::vector<Chunk> cut_into_chunks(const Round& round);
+  cuda::Link& open_link(int device);
+  void stream_chunks(std::vector<Chunk>& chunks, const OnFinished& on_finished, bool& wrote,
+                     StepSeconds& seconds);
 
   const Kernel& kernel_;
   ThreadTeam& team_;
   std::size_t slot_bytes_;
   int numa_node_;
   std::map<int, cuda::Link> links_;
+  mutable std::mutex ring_mutex_;
+  std::vector<std::string> warnings_;
   /// After the links: it is pinned within the context of one of them.
   std::optional<cuda::StagingRing> ring_;
 };

@@ -82,11 +82,13 @@ int ThreadTeam::size() const {
 }
 
 tbb::task_arena* ThreadTeam::started_arena() {
+  if (most_threads_ == 1 || !tbb_is_usable()) return nullptr;
+  const std::scoped_lock lock(starting_);
   if (!arena_ && size() > 1) {
     arena_ = std::make_unique<tbb::task_arena>(size());
     if (!cpus_.empty()) binder_ = std::make_unique<Binder>(*arena_, cpus_);
   }
-  return arena_ && tbb_is_usable() ? arena_.get() : nullptr;
+  return arena_.get();
 }
 
 }  // namespace hostadam

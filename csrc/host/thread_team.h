@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 namespace hostadam {
@@ -64,6 +65,7 @@ class ThreadTeam {
 
   int most_threads_;
   std::vector<int> cpus_;
+  std::mutex starting_;
   std::unique_ptr<tbb::task_arena> arena_;
   std::unique_ptr<Binder> binder_;
 };

@@ -16,6 +16,7 @@ struct InstructionSet {
   void (*update_blocks)(const Spans& spans, const Coefficients& coefficients);
   void (*convert_blocks)(const Spans& from, const Spans& to);
   double (*sum_block_squares)(const void* data, DType dtype, std::size_t count);
+  void (*transfer_blocks)(const Transfer& transfer);
 };
 
 extern const InstructionSet kAvx512;

@@ -156,6 +156,27 @@ void Kernel::convert_moments(const Spans& from, const Spans& to) const {
   tail.write_back();
 }
 
+void Kernel::transfer(const Transfer& transfer) const {
+  const ScopedFloatMode mode(false);
+  const std::size_t tail = transfer.count % kBlockElements;
+  Transfer part = transfer;
+  part.count -= tail;
+  set_->transfer_blocks(part);
+  if (tail == 0) return;
+
+  const std::size_t to_width = element_bytes(part.to_dtype);
+  const std::size_t from_width = element_bytes(part.from_dtype);
+  std::byte* to = static_cast<std::byte*>(part.to) + (part.count * to_width);
+  const std::byte* from = static_cast<const std::byte*>(part.from) + (part.count * from_width);
+  PaddedBlock padded_to{};
+  PaddedBlock padded_from{};
+  part.count = kBlockElements;
+  part.to = std::memcpy(padded_to.data(), to, tail * to_width);
+  part.from = std::memcpy(padded_from.data(), from, tail * from_width);
+  set_->transfer_blocks(part);
+  std::memcpy(to, part.to, tail * to_width);
+}
+
 double Kernel::sum_of_squares(const void* data, DType dtype, std::size_t count) const {
   const ScopedFloatMode mode(true);
   const std::size_t tail = count % kBlockElements;

@@ -1,9 +1,9 @@
 #pragma once
 
-// The Adam formula and the sum of squares, written once for every instruction set.
+// The Adam formula and the passes over gradients, written once for every instruction set.
 //
-// Neither uses a fused multiply-add, which the x86 baseline lacks. Memory bounds the speed anyway,
-// and replicas on unlike CPUs stay bit-identical.
+// The formula uses no fused multiply-add, which the x86 baseline lacks. Memory bounds the speed
+// anyway, and replicas on unlike CPUs stay bit-identical.
 
 #include <cstddef>
 #include <xsimd/xsimd.hpp>
@@ -93,34 +93,54 @@ void convert_blocks(const Spans& from, const Spans& to) {
   });
 }
 
-/// Sums kBlockElements lanes whatever the vector width, so the order of additions is fixed.
+/// Sums kBlockElements lanes whatever the vector width, so the order of additions is fixed. A
+/// float's square is exact in double precision, so here a fused multiply-add changes no bit.
 template <class Isa, class Format>
 [[gnu::flatten]] double squares_loop(const typename Format::Stored* data, std::size_t count) {
-  using V = Floats<Isa>;
+  using Doubles = xsimd::batch<double, typename Isa::Arch>;
   constexpr std::size_t kAhead = 2048;
-  constexpr std::size_t kVectors = kBlockVectors<Isa>;
-  // Each fp32 lane takes 128 terms before it is added to its double.
-  constexpr std::size_t kRunElements = 128 * kBlockElements;
+  constexpr std::size_t kSums = 2 * kBlockVectors<Isa>;
 
-  double totals[kBlockElements] = {};
-  for (std::size_t run = 0; run < count; run += kRunElements) {
-    const std::size_t end = count - run < kRunElements ? count : run + kRunElements;
-    V sums[kVectors];
-    for (V& sum : sums) sum = V(0.0F);
-    for (std::size_t block = run; block < end; block += kBlockElements) {
-      prefetch_block<Isa, kAhead>(data + block);
-      for (std::size_t k = 0; k < kVectors; ++k) {
-        const V value = Format::load(data + block + (k * V::size));
-        sums[k] += value * value;
-      }
+  Doubles sums[kSums];
+  for (Doubles& sum : sums) sum = Doubles(0.0);
+  for (std::size_t block = 0; block < count; block += kBlockElements) {
+    prefetch_block<Isa, kAhead>(data + block);
+    for (std::size_t k = 0; k < kSums; k += 2) {
+      const auto [low, high] = xsimd::widen(Format::load(data + block + (k * Doubles::size)));
+      sums[k] = xsimd::fma(low, low, sums[k]);
+      sums[k + 1] = xsimd::fma(high, high, sums[k + 1]);
     }
-    float lanes[kBlockElements];
-    for (std::size_t k = 0; k < kVectors; ++k) sums[k].store_unaligned(lanes + (k * V::size));
-    for (std::size_t k = 0; k < kBlockElements; ++k) totals[k] += lanes[k];
   }
+  double lanes[kBlockElements];
+  for (std::size_t k = 0; k < kSums; ++k) sums[k].store_unaligned(lanes + (k * Doubles::size));
   double total = 0.0;
-  for (const double lane : totals) total += lane;
+  for (const double lane : lanes) total += lane;
   return total;
+}
+
+template <class Isa, class To, class From>
+[[gnu::flatten]] void transfer_loop(typename To::Stored* to, const typename From::Stored* from,
+                                    std::size_t count, bool add) {
+  constexpr std::size_t kAhead = 1024;
+  for (std::size_t block = 0; block < count; block += kBlockElements) {
+    prefetch_block<Isa, kAhead>(to + block);
+    prefetch_block<Isa, kAhead>(from + block);
+    for (std::size_t i = block; i < block + kBlockElements; i += Floats<Isa>::size) {
+      const Floats<Isa> value = From::load(from + i);
+      To::store(to + i, add ? To::load(to + i) + value : value);
+    }
+  }
+}
+
+template <class Isa>
+void transfer_blocks(const Transfer& transfer) {
+  with_format<Isa>(transfer.to_dtype, [&]<class To>(To) {
+    with_format<Isa>(transfer.from_dtype, [&]<class From>(From) {
+      transfer_loop<Isa, To, From>(static_cast<typename To::Stored*>(transfer.to),
+                                   static_cast<const typename From::Stored*>(transfer.from),
+                                   transfer.count, transfer.add);
+    });
+  });
 }
 
 template <class Isa>
@@ -132,7 +152,8 @@ double sum_block_squares(const void* data, DType dtype, std::size_t count) {
 
 template <class Isa>
 consteval InstructionSet instruction_set(const char* name) noexcept {
-  return {name, &update_blocks<Isa>, &convert_blocks<Isa>, &sum_block_squares<Isa>};
+  return {name, &update_blocks<Isa>, &convert_blocks<Isa>, &sum_block_squares<Isa>,
+          &transfer_blocks<Isa>};
 }
 
 }  // namespace hostadam

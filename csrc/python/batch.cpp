@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "python/background.h"
+
 namespace py = pybind11;
 
 namespace hostadam::python {
@@ -60,13 +62,20 @@ Batch::Entry Batch::look_up(py::handle weight, py::handle grad, py::handle state
 }
 
 bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, StateDType state_dtype) {
-  const auto g = reader_.read(entry.grad);
+  const ParkedGradient* parked = nullptr;
+  auto g = reader_.read(entry.grad);
+  if (!g && py::isinstance<ParkedGradient>(entry.grad)) {
+    parked = entry.grad.cast<const ParkedGradient*>();
+    g = reader_.read(parked->tensor);
+  }
   const auto w = reader_.read(entry.weight);
   if (!w || !g || !w->is_dense() || !g->has_layout_of(*w)) return false;
   const auto device = w->device();
   const auto weight_dtype = w->float_dtype();
   const auto grad_dtype = g->float_dtype();
-  if (!device || g->device() != device || !weight_dtype || !grad_dtype) return false;
+  if (!device || g->device() != (parked != nullptr ? Location::kHost : device) || !weight_dtype ||
+      !grad_dtype)
+    return false;
 
   TensorUpdate update{.spans = {.count = w->count(),
                                 .weight = w->data(),
@@ -74,10 +83,14 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
                                 .grad = g->data(),
                                 .grad_dtype = *grad_dtype},
                       .options = options,
-                      .location = {.device = *device}};
-  if (*device != Location::kHost) update.location.stream = reader_.current_stream(*device);
+                      .location = reader_.location_on(*device)};
 
   Spans& spans = update.spans;
+  if (parked != nullptr) {
+    update.action = parked->holds_weight ? Action::Deliver : Action::Update;
+    update.parked = {.data = g->data(), .dtype = *grad_dtype};
+    spans.grad = nullptr;
+  }
   spans.state_dtype = state_dtype;
   if (!bind_moments(reader_, spans, entry.exp_avg, entry.exp_avg_sq, entry.scales, *w))
     return false;
@@ -106,7 +119,8 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
 
   // DLPack drops the bit that marks a lazily negated view. torch makes those only from the
   // imaginary parts of complex tensors, which have gaps unless there is a single element.
-  if (spans.count == 1 && entry.grad.attr("is_neg")().cast<bool>()) return false;
+  if (spans.count == 1 && parked == nullptr && entry.grad.attr("is_neg")().cast<bool>())
+    return false;
 
   updates_.push_back(update);
   counters_.push_back(counter);
@@ -130,7 +144,11 @@ std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& gra
     if (i + kAhead < count) {
       for (const py::handle tensor : entries_[first + i + kAhead].all()) prefetch_tensor(tensor);
     }
-    if (!read(entries_[first + i], options, amsgrad, state_dtype)) left_out.push_back(i);
+    if (read(entries_[first + i], options, amsgrad, state_dtype)) {
+      entry_of_update_.push_back(first + i);
+    } else {
+      left_out.push_back(i);
+    }
   }
   return left_out;
 }
@@ -160,6 +178,24 @@ StepSeconds Batch::run_piece(Engine& engine, double grad_multiplier, std::size_t
   piece.spans.clear_grad = clear_grad;
   const py::gil_scoped_release release;
   return engine.step({&piece, 1}, grad_multiplier);
+}
+
+void Batch::submit(Background& background, double grad_multiplier,
+                   const std::vector<std::size_t>& order) {
+  std::vector<TensorUpdate> ordered;
+  std::vector<Background::Owners> owners;
+  for (const std::size_t i : order) {
+    ordered.push_back(updates_.at(i));
+    owners.push_back(entries_[entry_of_update_[i]].arrays());
+  }
+  background.update(ordered, grad_multiplier, std::move(owners));
+  advance();
+}
+
+bool Batch::submit_early(Background& background, const py::object& parked) {
+  const Entry& entry = entries_[entry_of_update_.at(0)];
+  updates_[0].action = Action::UpdateEarly;
+  return background.park(updates_[0], entry.grad, parked, entry.arrays());
 }
 
 void Batch::advance() {

@@ -14,11 +14,14 @@
 
 namespace hostadam::python {
 
+class Background;
+
 /// The views of one step, and a reference to each tensor behind them.
 class Batch {
  public:
   /// Takes parallel lists, with torch's per-parameter dictionaries as `states`. Returns the
-  /// positions left out because the engine cannot take them as they are.
+  /// positions left out because the engine cannot take them as they are. A gradient may be a
+  /// ParkedGradient.
   std::vector<std::size_t> add(const pybind11::list& weights, const pybind11::list& grads,
                                const pybind11::list& states, const Options& options, bool amsgrad,
                                StateDType state_dtype);
@@ -29,6 +32,12 @@ class Batch {
   /// receives the new weights too.
   StepSeconds run_piece(Engine& engine, double grad_multiplier, std::size_t index,
                         std::size_t start, pybind11::handle copy, bool clear_grad);
+  /// Leaves the step to the background in the given order of positions, then calls advance().
+  void submit(Background& background, double grad_multiplier,
+              const std::vector<std::size_t>& order);
+  /// For a batch of one: updates its state in the background, and leaves the weight in `parked`.
+  /// False if that is unfit for the gradient.
+  bool submit_early(Background& background, const pybind11::object& parked);
   /// Counts the step in each tensor's state.
   void advance();
   [[nodiscard]] std::size_t elements() const;
@@ -39,6 +48,10 @@ class Batch {
     pybind11::object state, weight, grad, step, exp_avg, exp_avg_sq, scales, max_exp_avg_sq, master,
         remainder;
 
+    /// What the engine reads or writes.
+    [[nodiscard]] std::vector<pybind11::object> arrays() const {
+      return {weight, grad, exp_avg, exp_avg_sq, scales, max_exp_avg_sq, master, remainder};
+    }
     [[nodiscard]] std::array<pybind11::handle, 9> all() const {
       return {weight, grad, step, exp_avg, exp_avg_sq, scales, max_exp_avg_sq, master, remainder};
     }
@@ -51,6 +64,7 @@ class Batch {
   TensorReader reader_;
   std::vector<Entry> entries_;
   std::vector<TensorUpdate> updates_;
+  std::vector<std::size_t> entry_of_update_;
   /// The value of a `step` tensor, or else the state that holds an int, as DeepSpeed's do.
   std::vector<std::variant<float*, pybind11::handle>> counters_;
 

@@ -1,8 +1,10 @@
+#include <pybind11/operators.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "hostadam/engine.h"
 #include "hostadam/errors.h"
+#include "python/background.h"
 #include "python/batch.h"
 
 namespace py = pybind11;
@@ -32,7 +34,8 @@ void bind_engine(py::module_& module) {
       .def(py::init<double, double, double, double, double, bool, bool, bool, std::uint64_t>(),
            "lr"_a, "beta1"_a, "beta2"_a, "eps"_a, "weight_decay"_a, "decoupled_weight_decay"_a,
            "maximize"_a, "bias_correction"_a, "seed"_a)
-      .def("validate", &Options::validate);
+      .def("validate", &Options::validate)
+      .def(py::self == py::self);  // NOLINT(misc-redundant-expression)
 
   py::enum_<StateDType>(module, "StateDType")
       .value("float32", StateDType::Float32)
@@ -60,6 +63,7 @@ void bind_engine(py::module_& module) {
              engine.first_touch(spans);
            })
       .def("take_warnings", &Engine::take_warnings)
+      .def_property_readonly("background_seconds", &Engine::background_seconds)
       .def_property_readonly("num_threads", &Engine::num_threads)
       .def_property_readonly("staging_bytes", &Engine::staging_bytes)
       .def_property_readonly("isa", &Engine::isa);
@@ -69,6 +73,8 @@ void bind_engine(py::module_& module) {
       .def("add", &Batch::add)
       .def("run", &Batch::run)
       .def("run_piece", &Batch::run_piece)
+      .def("submit", &Batch::submit)
+      .def("submit_early", &Batch::submit_early)
       .def("advance", &Batch::advance)
       .def_property_readonly("elements", &Batch::elements);
 
@@ -79,6 +85,28 @@ void bind_engine(py::module_& module) {
   module.def("notify_exit", &notify_exit);
 }
 
+void bind_background(py::module_& module) {
+  py::class_<ParkedGradient>(module, "ParkedGradient")
+      .def(py::init<py::object>())
+      .def_readonly("tensor", &ParkedGradient::tensor)
+      .def_readwrite("accumulate", &ParkedGradient::accumulate)
+      .def_readwrite("holds_weight", &ParkedGradient::holds_weight)
+      .def_readwrite("has_sum", &ParkedGradient::has_sum)
+      .def_readonly("sum_of_squares", &ParkedGradient::sum_of_squares);
+
+  py::class_<Background>(module, "Background")
+      .def(py::init<Engine&, py::type, std::size_t>(), py::keep_alive<1, 2>())
+      .def("park", py::overload_cast<const py::object&, const py::object&>(&Background::park))
+      .def("await_tensors", &Background::await_tensors)
+      .def("await_update", &Background::await_update)
+      .def("await_all", &Background::await_all)
+      .def_property_readonly("is_updating", &Background::is_updating)
+      .def_readwrite("failure", &Background::failure)
+      .def_readonly("peak_bytes_in_flight", &Background::peak_bytes_in_flight)
+      .def_readonly("seconds_for_weights", &Background::seconds_for_weights)
+      .def_readonly("seconds_for_gradients", &Background::seconds_for_gradients);
+}
+
 }  // namespace
 }  // namespace hostadam::python
 
@@ -87,4 +115,5 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception<hostadam::PartialStep>(module, "PartialStep", PyExc_RuntimeError);
   hostadam::python::bind_memory(module);
   hostadam::python::bind_engine(module);
+  hostadam::python::bind_background(module);
 }

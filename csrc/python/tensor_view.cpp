@@ -23,6 +23,13 @@ std::size_t TensorView::count() const {
   return count;
 }
 
+std::size_t TensorView::extent_bytes() const {
+  if (count() == 0) return 0;
+  std::int64_t last = 0;
+  for (int d = 0; d < tensor_.ndim; ++d) last += (tensor_.shape[d] - 1) * tensor_.strides[d];
+  return static_cast<std::size_t>(last + 1) * ((tensor_.dtype.bits * tensor_.dtype.lanes + 7) / 8);
+}
+
 bool TensorView::has_type(DLDataTypeCode code, int bits) const {
   return tensor_.dtype.code == code && tensor_.dtype.bits == bits && tensor_.dtype.lanes == 1;
 }
@@ -82,7 +89,9 @@ const DLPackExchangeAPI* TensorReader::api_of(PyTypeObject* type) {
 
   const py::object capsule =
       py::getattr(reinterpret_cast<PyObject*>(type), "__dlpack_c_exchange_api__", py::none());
-  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) {
+    return apis_.emplace_back(type, nullptr).second;
+  }
   const auto* header = py::capsule(capsule).get_pointer<const DLPackExchangeAPIHeader>();
   while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
     header = header->prev_api;
@@ -108,12 +117,13 @@ std::optional<TensorView> TensorReader::read(py::handle object) {
   return view;
 }
 
-void* TensorReader::current_stream(int device) {
+Location TensorReader::location_on(int device) {
+  if (device == Location::kHost) return {};
   const auto [entry, is_new] = streams_.try_emplace(device, nullptr);
   if (is_new && last_api_->current_work_stream(kDLCUDA, device, &entry->second) != 0) {
     throw py::error_already_set();
   }
-  return entry->second;
+  return {.device = device, .stream = entry->second};
 }
 
 }  // namespace hostadam::python

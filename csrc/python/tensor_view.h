@@ -22,6 +22,8 @@ class TensorView {
     return static_cast<std::byte*>(tensor_.data) + tensor_.byte_offset;
   }
   [[nodiscard]] std::size_t count() const;
+  /// From the first element to the end of the last, gaps included.
+  [[nodiscard]] std::size_t extent_bytes() const;
   [[nodiscard]] bool has_type(DLDataTypeCode code, int bits) const;
   /// Empty unless the kernel reads this dtype.
   [[nodiscard]] std::optional<DType> float_dtype() const;
@@ -44,8 +46,8 @@ class TensorReader {
  public:
   /// Empty for anything but a tensor with memory of its own.
   std::optional<TensorView> read(pybind11::handle object);
-  /// The current stream of `device`, according to the type of the tensor that was read last.
-  void* current_stream(int device);
+  /// `device` and its current stream, according to the type of the tensor that was read last.
+  Location location_on(int device);
 
  private:
   const DLPackExchangeAPI* api_of(PyTypeObject* type);

@@ -25,12 +25,39 @@ struct Location {
   bool operator==(const Location&) const = default;
 };
 
+/// A host array, as long as its tensor, that holds the gradient once that has left its device.
+struct Parked {
+  void* data = nullptr;
+  DType dtype = DType::Float32;
+  /// Whether it holds earlier gradients, to which a new one is added.
+  bool accumulate = false;
+  /// If set, receives the array's sum of squares after Action::Park.
+  double* sum_of_squares = nullptr;
+};
+
+enum class Action : std::uint8_t {
+  /// Updates state and weight, from the parked gradient if there is one.
+  Update,
+  /// Only moves `spans.grad` into `parked`. It needs no weight and no state.
+  Park,
+  /// Parks the gradient and updates the state, but leaves the new weight in `parked`, whose dtype
+  /// must hold it exactly.
+  UpdateEarly,
+  /// Only writes the weight that UpdateEarly left.
+  Deliver,
+};
+
+/// Tensors given to Engine::submit are numbered from 1, and finish in that order.
+using Ticket = std::uint64_t;
+
 struct TensorUpdate {
   Spans spans;
   Options options;
   /// The number of this update for this tensor, from 1.
   std::int64_t step = 1;
   Location location;
+  Action action = Action::Update;
+  Parked parked{};  // NOLINT(readability-redundant-member-init): may be left out
 };
 
 struct HostGradient {
@@ -50,7 +77,7 @@ struct EngineConfig {
   int numa_node = -1;
 };
 
-/// How the calling thread spent a step. The copies that overlap the update do not show.
+/// How the thread that led a step spent it. The copies that overlap the update do not show.
 struct StepSeconds {
   /// For the GPU's earlier work and the first chunk.
   double waiting = 0;
@@ -59,20 +86,36 @@ struct StepSeconds {
   double update = 0;
   /// For the last weights to arrive on the GPU.
   double copy_out = 0;
+
+  StepSeconds& operator+=(const StepSeconds& other);
 };
 
-/// Steps many tensors at once, on the host and on CUDA devices. One caller at a time.
+/// Steps many tensors at once, on the host and on CUDA devices. While step() runs, no other thread
+/// may use the engine.
 /// No result depends on the number of threads or on which tensors share a call.
 class Engine {
  public:
   explicit Engine(const EngineConfig& config = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
+  /// Finishes what was submitted.
   ~Engine();
 
   /// Returns once every new weight is in place. Tensors whose weights overlap are updated one after
   /// the other, in the order given. Only PartialStep is thrown after the first write.
   StepSeconds step(std::span<const TensorUpdate> tensors, double grad_multiplier = 1.0);
+
+  /// Validates the same work and leaves it to a background thread, which starts on each CUDA tensor
+  /// after what is on its stream now. Returns the last tensor's ticket. Every array must stay as it
+  /// is, and alive, until its ticket has finished.
+  Ticket submit(std::span<const TensorUpdate> tensors, double grad_multiplier = 1.0);
+  /// Returns once every tensor up to `ticket` is in place. A failure in the background drops all
+  /// submitted work, and the next call of wait(), submit() or step() throws it as PartialStep.
+  void wait(Ticket ticket);
+  /// The last ticket that has succeeded or whose failure has been thrown.
+  [[nodiscard]] Ticket finished() const;
+  /// How long the background thread has worked or waited for copies, in all.
+  [[nodiscard]] StepSeconds background_seconds() const;
 
   [[nodiscard]] std::vector<double> sums_of_squares(std::span<const HostGradient> gradients);
 

@@ -88,6 +88,16 @@ struct Spans {
   void validate() const;
 };
 
+/// Copies `count` elements, or adds them in fp32, rounding to nearest where `to` is narrower.
+struct Transfer {
+  std::size_t count = 0;
+  void* to = nullptr;
+  DType to_dtype = DType::Float32;
+  const void* from = nullptr;
+  DType from_dtype = DType::Float32;
+  bool add = false;
+};
+
 struct InstructionSet;
 
 /// The fused update for one instruction set. Every instruction set gives the same bits.
@@ -106,6 +116,8 @@ class Kernel {
   void update(const Spans& spans, const Coefficients& coefficients) const;
   /// Copies the moments of `from` to `to`, which has the same count, rounding to nearest.
   void convert_moments(const Spans& from, const Spans& to) const;
+  void transfer(const Transfer& transfer) const;
+  /// In double precision throughout.
   [[nodiscard]] double sum_of_squares(const void* data, DType dtype, std::size_t count) const;
 
  private:

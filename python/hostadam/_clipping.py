@@ -12,16 +12,23 @@ from torch import Tensor
 from hostadam import _core, _shards
 
 
-def _squared_norms(grads: list[Tensor], engine: _core.Engine) -> list[float]:
+def _squared_norms(grads: list[Any], engine: _core.Engine) -> list[float]:
+    """In double precision wherever they are taken, so that the fp32 clip factor is the same."""
     sums: list[Any] = engine.sums_of_squares(grads)
     elsewhere: defaultdict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
     for i, total in enumerate(sums):
-        if total is None:
+        if total is not None:
+            continue
+        if not isinstance(parked := grads[i], _core.ParkedGradient):
             elsewhere[grads[i].device, grads[i].dtype].append(i)
+        elif parked.has_sum:
+            sums[i] = parked.sum_of_squares
+        else:
+            (sums[i],) = engine.sums_of_squares([parked.tensor])
 
     # Every device starts its work before the first result is awaited.
     pending = [
-        torch.stack(torch._foreach_norm([grads[i] for i in positions], 2, dtype=torch.float32))
+        torch.stack(torch._foreach_norm([grads[i] for i in positions], 2, dtype=torch.float64))
         for positions in elsewhere.values()
     ]
     for positions, norms in zip(elsewhere.values(), pending, strict=True):
@@ -66,7 +73,7 @@ class _Ranks:
 
 def global_norm(
     params: list[Tensor],
-    grads: list[Tensor],
+    grads: list[Any],
     all_params: Iterable[Tensor],
     group_setting: Any,
     engine: _core.Engine,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT
 
@@ -15,6 +15,7 @@ from hostadam import (
     _options,
     _stats,
 )
+from hostadam._overlap import schedule, settings
 from hostadam._runtime import Runtime
 from hostadam._step import Copy
 
@@ -95,7 +96,7 @@ class Adam(torch.optim.Adam):
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
-        self._runtime.max_grad_norm = _options.norm_limit(value)
+        self._runtime.max_grad_norm = value
 
     @property
     def grad_norm(self) -> float | None:
@@ -137,19 +138,65 @@ class Adam(torch.optim.Adam):
             self.param_groups.pop()
             raise
 
+    def overlap(
+        self,
+        model: nn.Module | None,
+        *,
+        micro_batches: int | None = None,
+        offload_gradients: bool = True,
+        bytes_in_flight: int = settings.BYTES_IN_FLIGHT,
+    ) -> None:
+        """Hides the update behind the next forward, with the same results. None turns it off.
+
+        Gradients move to the host during backward, `step()` returns at once, and each use of a
+        weight waits for that weight. See docs/overlap.md.
+
+        Args:
+            model: as the loop calls it, with any DDP, FSDP2 or torch.compile wrapper.
+            micro_batches: how many backward calls a step has at most. Each update then starts
+                during the last one, which rules out clipping and loss scaling.
+            offload_gradients: False leaves `.grad` in place, for a GradScaler or other readers.
+            bytes_in_flight: the most gradient bytes that wait on the GPU for their copy.
+        """
+        runtime = self._runtime
+        with runtime.exclusive(self.state):
+            if model is None:
+                runtime.replace_overlap(None)
+                return
+            clips = self.max_grad_norm is not None
+            chosen = settings.checked(
+                model, self.param_groups, clips, micro_batches, offload_gradients, bytes_in_flight
+            )
+            runtime.replace_overlap(
+                lambda: schedule.Overlap(model, chosen, runtime.pool, self.param_groups, self.state)
+            )
+
+    def synchronize(self) -> None:
+        """Waits for an overlapped update. Only readers that bypass torch or run on another thread
+        need it."""
+        with self._runtime.exclusive(self.state):
+            self._runtime.synchronize()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if (overlap := self._runtime.overlap) is not None:
+            overlap.check_none_early("zero_grad() came before step()")
+        super().zero_grad(set_to_none)
+
     def stats(self) -> dict[str, Any]:
         """Host bytes by use, and the seconds of the last step by phase. See docs/memory.md."""
-        engine = self._runtime.engine
+        engine, overlap = self._runtime.engine, self._runtime.overlap
+        parked_bytes = 0 if overlap is None else overlap.parked_bytes
         return {
-            "host_bytes": _stats.host_bytes(self.state, engine.staging_bytes),
+            "host_bytes": _stats.host_bytes(self.state, engine.staging_bytes, parked_bytes),
             "last_step_seconds": self._runtime.times.report(),
+            "overlap": overlap and _stats.of_overlap(overlap.background, engine),
             "threads": engine.num_threads,
             "numa_node": self._runtime.pool.numa_node,
             "isa": engine.isa,
         }
 
     def step(self, closure: Callable[[], Any] | None = None, **folded: Any) -> Any:
-        """Updates every parameter that has a gradient. The weights are in place on return.
+        """Updates every parameter that has a gradient. No later use sees an old weight.
 
         ZeRO-3 passes `grad_scale` and `bf16_copy`, as it does to DeepSpeedCPUAdam.
         """
@@ -186,7 +233,7 @@ class Adam(torch.optim.Adam):
     def state_dict(self) -> dict[str, Any]:
         """As in torch, the tensors are the live state, not copies."""
         with self._runtime.exclusive(self.state):
-            self._runtime.check_intact()
+            self._runtime.check_savable()
             state_dict: dict[str, Any] = super().state_dict()
         _checkpoint.mark(state_dict.get("param_groups", []), self.param_groups)
         return state_dict
@@ -206,6 +253,8 @@ class Adam(torch.optim.Adam):
 
         runtime = self._runtime
         with runtime.exclusive(self.state):
+            if runtime.overlap is not None:
+                runtime.overlap.drain()
             loaded = _checkpoint.read(
                 state_dict,
                 self.param_groups,
@@ -221,7 +270,7 @@ class Adam(torch.optim.Adam):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._runtime.exclusive(self.state):
-            self._runtime.check_intact()
+            self._runtime.check_savable()
             return {**super().__getstate__(), "_runtime": self._runtime}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

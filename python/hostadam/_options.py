@@ -105,11 +105,11 @@ def kernel_options(group: Group, group_index: int) -> _core.Options:
     return options
 
 
-def thread_limit(value: Any, name: str = "num_threads") -> int | None:
+def positive_integer(value: Any, name: str, below: int = 2**31) -> int | None:
     if value is None:
         return None
     count = number(name, value)
-    if not (count.is_integer() and 1 <= count < 2**31):
+    if not (count.is_integer() and 1 <= count < below):
         raise ValueError(f"{name} must be a positive integer, but is {value!r}")
     return int(count)
 

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ from hostadam._checkpoint import Loaded
 from hostadam._host import cores
 from hostadam._loans import Loans
 from hostadam._options import Group
+from hostadam._overlap.schedule import Overlap
 from hostadam._pool import Pool, is_pooled
 from hostadam._stats import StepTimes
 from hostadam._step import Copy, Step
@@ -34,11 +35,12 @@ class Runtime:
     def __init__(
         self, num_threads: int | None, max_grad_norm: float | None, grad_norm_group: Any
     ) -> None:
-        self.num_threads = _options.thread_limit(num_threads)
-        self.max_grad_norm = _options.norm_limit(max_grad_norm)
+        self.num_threads = _options.positive_integer(num_threads, "num_threads")
+        self._overlap: Overlap | None = None
+        self.max_grad_norm = max_grad_norm
         self.grad_norm_group = _options.norm_group(grad_norm_group)
         _core.Engine(1)  # A bad HOSTADAM_ISA shows now.
-        self._thread_limit = self.num_threads or _options.thread_limit(
+        self._thread_limit = self.num_threads or _options.positive_integer(
             os.environ.get("HOSTADAM_NUM_THREADS") or None, "HOSTADAM_NUM_THREADS"
         )
         self.times = StepTimes()
@@ -54,6 +56,30 @@ class Runtime:
         self.failure: str | None = None
         self._pid = os.getpid()
         self._lock = threading.RLock()
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self._max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        self._max_grad_norm = _options.norm_limit(value)
+        if self._overlap is not None:
+            self._overlap.clips = value is not None
+
+    @property
+    def overlap(self) -> Overlap | None:
+        """Another optimizer closes it by taking over the same parameters."""
+        return None if self._overlap is None or self._overlap.is_closed else self._overlap
+
+    def replace_overlap(self, make: Callable[[], Overlap] | None) -> None:
+        if (old := self.overlap) is not None:
+            try:
+                old.close()
+            finally:
+                self.failure = self.failure or old.background.failure
+        self._overlap = None if make is None else make()
+        self.max_grad_norm = self.max_grad_norm
 
     @functools.cached_property
     def pool(self) -> Pool:
@@ -88,13 +114,26 @@ class Runtime:
         with self._lock:
             yield
 
-    def check_intact(self) -> None:
+    def synchronize(self) -> None:
+        if (overlap := self.overlap) is not None:
+            overlap.guard.settle()
+            overlap.background.await_all()
+        self._check_no_failure()
+
+    def check_savable(self) -> None:
+        self.synchronize()
+        self.loans.check()
+        if self.overlap is not None:
+            self.overlap.check_none_early("the state was read between backward and step()")
+
+    def _check_no_failure(self) -> None:
+        if self.overlap is not None:
+            self.failure = self.failure or self.overlap.background.failure
         if self.failure is not None:
             raise RuntimeError(
                 f"hostadam: weights and state no longer match, because {self.failure}; "
                 "load a checkpoint of both to continue"
             )
-        self.loans.check()
 
     def step(
         self,
@@ -107,10 +146,12 @@ class Runtime:
         times = StepTimes()
         with self.exclusive(state), torch.no_grad(), times.timing("total"):
             self.times = times
-            self.check_intact()
-            self.loans.settle(self.pool)
             multiplier, copy = self.folded or (multiplier, copy)
-            step = Step(groups, state)
+            if self.overlap is not None and copy is not None:
+                raise RuntimeError("hostadam cannot overlap under DeepSpeed; call overlap(None)")
+            if self.overlap is not None and multiplier != 1.0:
+                self.overlap.check_none_early("step() was given a gradient scale")
+            step = self._begin(groups, state)
             multiplier *= self._clip_factor(step, groups, multiplier)
             if overflowed or not math.isfinite(self.grad_norm or 0.0):
                 self._skip(warn=not overflowed)
@@ -123,18 +164,41 @@ class Runtime:
             except _core.PartialStep as error:
                 self.failure = str(error)
                 raise
+            if self.overlap is not None:
+                self.overlap.watch()
+                self.overlap.guard.arm()
         for message in self.engine.take_warnings():
             warnings.warn(f"hostadam: {message}", RuntimeWarning, stacklevel=1)
+
+    def _begin(self, groups: list[Group], state: States) -> Step:
+        if (overlap := self.overlap) is not None:
+            overlap.guard.settle()
+            overlap.check_none_cleared()
+        self._check_no_failure()
+        self.loans.settle(self.pool)
+        return Step(groups, state, overlap)
+
+    def measure(self, groups: list[Group], state: States) -> float | None:
+        """The norm that the next step will find; None without `max_grad_norm`."""
+        if self.max_grad_norm is None:
+            return None
+        with self.exclusive(state), torch.no_grad():
+            return self._norm(self._begin(groups, state), groups)
+
+    def _norm(self, step: Step, groups: list[Group]) -> float:
+        if self.overlap is not None:
+            self.overlap.background.await_all()
+        params = (param for group in groups for param in group["params"])
+        return _clipping.global_norm(
+            step.params, step.grads, params, self.grad_norm_group, self.engine
+        )
 
     def _clip_factor(self, step: Step, groups: list[Group], multiplier: float) -> float:
         self.grad_norm = None
         if self.max_grad_norm is None:
             return 1.0
-        params = (param for group in groups for param in group["params"])
         with _stats.profiled("grad_norm"), self.times.timing("norm"):
-            self.grad_norm = abs(multiplier) * _clipping.global_norm(
-                step.params, step.grads, params, self.grad_norm_group, self.engine
-            )
+            self.grad_norm = abs(multiplier) * self._norm(step, groups)
         return _clipping.clip_factor(self.grad_norm, self.max_grad_norm)
 
     def _skip(self, warn: bool) -> None:
@@ -149,9 +213,11 @@ class Runtime:
 
     def adopt(self, loaded: Loaded, groups: list[Group], state: States) -> None:
         """Replaces groups and state in place. The old state goes before new pages are touched."""
-        freed = _stats.host_bytes(state, 0)["total"]
+        freed = _stats.host_bytes(state, 0, 0)["total"]
         blocks = self.pool.reserve(loaded.placements, freed, alone=True)
         self.failure = "loading a state dict was interrupted"
+        if self.overlap is not None:
+            self.overlap.abandon_step()
         self.loans = Loans() if self.state_is_viewed else loaded.loans
         state.clear()
         state.update(loaded.state)

@@ -45,7 +45,16 @@ def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def host_bytes(state: Mapping[Any, Any], staging_bytes: int) -> dict[str, int]:
+def of_overlap(background: _core.Background, engine: _core.Engine) -> dict[str, float]:
+    return {
+        "background_seconds": engine.background_seconds.update,
+        "seconds_waited_for_weights": background.seconds_for_weights,
+        "seconds_waited_for_gradients": background.seconds_for_gradients,
+        "peak_bytes_in_flight": background.peak_bytes_in_flight,
+    }
+
+
+def host_bytes(state: Mapping[Any, Any], staging_bytes: int, parked_bytes: int) -> dict[str, int]:
     entries = [entry for entry in state.values() if isinstance(entry, dict)]
     by_use = {
         use: sum(
@@ -53,5 +62,5 @@ def host_bytes(state: Mapping[Any, Any], staging_bytes: int) -> dict[str, int]:
         )
         for use, keys in _USES.items()
     }
-    by_use["staging"] = staging_bytes
+    by_use.update(gradients=parked_bytes, staging=staging_bytes)
     return {**by_use, "total": sum(by_use.values())}

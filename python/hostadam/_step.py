@@ -1,9 +1,9 @@
 """One step: from parameter groups to a single native call."""
 
 from collections.abc import Callable, Iterator, MutableMapping
-from itertools import islice
+from itertools import islice, repeat
 from operator import is_
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from hostadam import _core, _moments, _options, _shards, _state, _tensors
 from hostadam._options import Group
 from hostadam._pool import Placement, Pool
 from hostadam._stats import StepTimes
+
+if TYPE_CHECKING:
+    from hostadam._overlap.schedule import Overlap
 
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
@@ -29,15 +32,29 @@ class Copy(NamedTuple):
     clear_grads: bool = False
 
 
+class GroupSettings(NamedTuple):
+    """A group's hyperparameters as they are now, in the form that `Batch.add` takes."""
+
+    options: _core.Options
+    amsgrad: bool
+    state_dtype: _core.StateDType
+
+    @staticmethod
+    def of(group: Group, index: int) -> "GroupSettings":
+        return GroupSettings(
+            _options.kernel_options(group, index),
+            _options.flag("amsgrad", group["amsgrad"]),
+            getattr(_core.StateDType, _moments.of_group(group)),
+        )
+
+
 class _GroupWork:
     """The parameters of one group that have a gradient, each once."""
 
     def __init__(self, index: int, group: Group) -> None:
         self.index = index
         self.group = group
-        self.options = _options.kernel_options(group, index)
-        self.amsgrad = _options.flag("amsgrad", group["amsgrad"])
-        self.state_dtype = _moments.of_group(group)
+        self.settings = GroupSettings.of(group, index)
         self.states: list[Any] = []
         self.select(group["params"])
 
@@ -55,8 +72,11 @@ class _GroupWork:
 
     def add_to(self, batch: _core.Batch) -> list[int]:
         states = self.states if self._plain else list(map(_shards.local_state, self.states))
-        state_dtype = getattr(_core.StateDType, self.state_dtype)
-        return batch.add(self.weights, self.grads, states, self.options, self.amsgrad, state_dtype)
+        return batch.add(self.weights, self.grads, states, *self.settings)
+
+    @property
+    def state_dtype(self) -> str:
+        return _moments.of_group(self.group)
 
     def error(self, i: int, cause: object) -> ValueError:
         name = _tensors.describe(self.group, self.index, self.params[i])
@@ -70,16 +90,27 @@ class Step:
     gaps or has foreign state, is looked at here.
     """
 
-    def __init__(self, groups: list[Group], state: MutableMapping[Tensor, Any]) -> None:
+    def __init__(
+        self, groups: list[Group], state: MutableMapping[Tensor, Any], overlap: "Overlap | None"
+    ) -> None:
         self._state = state
+        self._overlap = overlap
         self._works = [_GroupWork(index, group) for index, group in enumerate(groups)]
         self._find_states()
         for work in self._works:
             work.take_local_parts()
+            if overlap is not None:
+                work.grads = list(
+                    map(overlap.resolve, work.params, work.grads, repeat(work.settings))
+                )
         self._unfit = list(self._gather())
         for work, i in self._unfit:
             try:
-                _tensors.check_pair(work.weights[i], work.grads[i])
+                grad = work.grads[i]
+                is_parked = isinstance(grad, _core.ParkedGradient)
+                if is_parked and grad.holds_weight:
+                    raise ValueError("its state was replaced after its early update")
+                _tensors.check_pair(work.weights[i], grad.tensor if is_parked else grad, is_parked)
                 _moments.check_shardable(work.params[i], work.state_dtype)
                 if work.states[i] is not None:
                     _state.check(work.states[i], work.params[i])
@@ -91,7 +122,7 @@ class Step:
         return [param for work in self._works for param in work.params]
 
     @property
-    def grads(self) -> list[Tensor]:
+    def grads(self) -> list[Any]:
         return [grad for work in self._works for grad in work.grads]
 
     def _find_states(self) -> None:
@@ -118,11 +149,14 @@ class Step:
             param = work.params[i]
             strides = _tensors.dense_strides(work.weights[i])
             work.weights[i] = _tensors.restrided(work.weights[i], strides)
-            work.grads[i] = _tensors.restrided(work.grads[i], strides)
+            if isinstance(grad := work.grads[i], _core.ParkedGradient):
+                work.grads[i] = _core.ParkedGradient(_tensors.restrided(grad.tensor, strides))
+            else:
+                work.grads[i] = _tensors.restrided(grad, strides)
             # A draft, so that a failed allocation leaves the optimizer as it was.
             draft = work.states[i] = _moments.recoded(work.states[i] or {}, param, work.state_dtype)
             draft["step"] = _state.counter(draft.get("step", 0), int_steps, param)
-            for array in _state.arrays(param, draft, work.amsgrad, work.state_dtype):
+            for array in _state.arrays(param, draft, work.settings.amsgrad, work.state_dtype):
                 if array.key in draft and array.is_met_by(draft[array.key]):
                     draft[array.key] = _shards.in_form_for(array.like, draft[array.key])
                 else:
@@ -181,13 +215,19 @@ class Step:
         if copy is not None:
             self._check_copyable()
         if self._unfit:
+            if self._overlap is not None:
+                self._overlap.background.await_all()
             self._prepare(pool, int_steps)
-        if copy is None:
+        if self._overlap is not None:
+            self._overlap.submit(self._batch, self.params, grad_multiplier)
+        elif copy is None:
             times.add(self._batch.run(pool.engine, grad_multiplier))
         else:
             self._run_in_pieces(pool.engine, grad_multiplier, copy, times)
         for work, i in self._unfit:
             if work.weights[i] is not (weight := _shards.local(work.params[i])):
+                if self._overlap is not None:
+                    self._overlap.background.await_update()
                 weight.data.copy_(work.weights[i])
         for work in self._works:
             torch.autograd.graph.increment_version(work.params)

@@ -1,6 +1,7 @@
 """What the engine can take as a weight or a gradient, and why not."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -41,12 +42,21 @@ def restrided(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def _extent_bytes(tensor: Tensor) -> int:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return (sum((size - 1) * stride for size, stride in pairs) + 1) * tensor.element_size()
+
+
+def share_memory(tensors: list[Tensor]) -> bool:
+    readable = (t for t in tensors if not unreadable(t) and t.numel())
+    ranges = sorted((t.data_ptr(), _extent_bytes(t)) for t in readable)
+    return any(start + size > following for (start, size), (following, _) in pairwise(ranges))
+
+
 def _has_memory(tensor: Tensor) -> bool:
     if tensor.numel() == 0:
         return True
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in pairs)
-    needed = (last + 1) * tensor.element_size()
+    needed = int(tensor.storage_offset()) * tensor.element_size() + _extent_bytes(tensor)
     return tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() >= needed
 
 
@@ -83,7 +93,7 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def check_pair(weight: Tensor, grad: Tensor) -> None:
+def check_pair(weight: Tensor, grad: Tensor, is_parked: bool = False) -> None:
     """Raises ValueError with the cause unless the pair can be stepped, perhaps as copies."""
     if problem := _unsupported(weight):
         raise ValueError(f"it {problem}")
@@ -91,7 +101,7 @@ def check_pair(weight: Tensor, grad: Tensor) -> None:
         raise ValueError(f"its gradient {problem}")
     if grad.shape != weight.shape:
         raise ValueError(f"its gradient has shape {list(grad.shape)}, not {list(weight.shape)}")
-    if grad.device != weight.device:
+    if grad.device != weight.device and not is_parked:
         raise ValueError(f"it is on {weight.device}, but its gradient is on {grad.device}")
     if _overlaps_itself(weight):
         raise ValueError(f"its elements share memory (strides {list(weight.stride())})")

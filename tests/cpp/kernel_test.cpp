@@ -196,8 +196,34 @@ TEST_P(KernelTest, SumOfSquaresMatchesDoubleArithmeticAndTheOtherInstructionSets
       double expected = 0;
       for (std::size_t i = 0; i < count; ++i) expected += std::pow(sample.grad_value(i + 3), 2);
       const double sum = kernel_.sum_of_squares(sample.spans().grad, dtype, count);
-      EXPECT_NEAR(sum, expected, expected * 129 * 0x1p-24) << count;
+      EXPECT_NEAR(sum, expected, expected * static_cast<double>(count) * 0x1p-52) << count;
       EXPECT_EQ(sum, narrowest.sum_of_squares(sample.spans().grad, dtype, count)) << count;
+    }
+  }
+}
+
+TEST_P(KernelTest, TransferCopiesOrAddsBetweenAnyTwoFormats) {
+  const std::vector<DType> dtypes = {DType::Float32, DType::BFloat16, DType::Float16};
+  for (const DType to : dtypes) {
+    for (const DType from : dtypes) {
+      for (const std::size_t count : {0, 1, 32, 33, 130}) {
+        for (const bool add : {false, true}) {
+          Sample source({.grad = from}, count, 1, 3);
+          Sample target({.grad = to}, count, 2, 3);
+          Sample expected = target;
+          for (std::size_t i = 3; i < count + 3; ++i) {
+            const double sum = source.grad_value(i) + (add ? target.grad_value(i) : 0.0);
+            expected.set_grad_bits(i, encode(to, static_cast<float>(sum)));
+          }
+          kernel_.transfer({.count = count,
+                            .to = &target.grad[3 * element_bytes(to)],
+                            .to_dtype = to,
+                            .from = source.spans().grad,
+                            .from_dtype = from,
+                            .add = add});
+          EXPECT_EQ(target.grad, expected.grad) << count;
+        }
+      }
     }
   }
 }

@@ -52,7 +52,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* pctx, CUdevice dev) {
 }
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
-  return enter(__func__, Needs::Init, [&](Machine& m, Call&) {
+  return enter(__func__, Needs::Handle, [&](Machine& m, Call&) {
     if (m.contexts.at(dev).references == 0) return CUDA_ERROR_INVALID_CONTEXT;
     --m.contexts.at(dev).references;
     return CUDA_SUCCESS;
@@ -126,6 +126,13 @@ CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void* userData) {
   });
 }
 
+CUresult double_compute(CUstream stream, double duration_us) {
+  return on_stream(__func__, stream, [&](Machine&, Call&, CUstream_st& busy) {
+    busy.queue.run(microseconds(duration_us), nullptr);
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned /*Flags*/) {
   return on_stream(__func__, hStream, [&](Machine& m, Call& call, CUstream_st& stream) {
     if (!m.events.contains(hEvent)) return CUDA_ERROR_INVALID_HANDLE;
@@ -168,7 +175,7 @@ CUresult cuEventCreate(CUevent* phEvent, unsigned /*Flags*/) {
 }
 
 CUresult cuEventDestroy(CUevent hEvent) {
-  return enter(__func__, Needs::Context, [&](Machine& m, Call&) {
+  return enter(__func__, Needs::Handle, [&](Machine& m, Call&) {
     return m.events.erase(hEvent) != 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
   });
 }
@@ -180,6 +187,15 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
     }
     hEvent->captured = stream.queue.mark();
     return call.spend(m.config.call_us);
+  });
+}
+
+CUresult cuEventQuery(CUevent hEvent) {
+  return enter(__func__, Needs::Context, [&](Machine& m, Call&) {
+    if (!m.events.contains(hEvent)) return CUDA_ERROR_INVALID_HANDLE;
+    const auto& marker = hEvent->captured;
+    const bool passed = !marker || (is_known(*marker) && marker->get() <= Clock::now());
+    return passed ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
   });
 }
 

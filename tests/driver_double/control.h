@@ -50,6 +50,9 @@ void double_counts(DoubleCounts* counts);
 /// The `nth` call from now, counted from 1, of `symbol`, or of any symbol if null, gives `result`.
 void double_fail(const char* symbol, std::int64_t nth, CUresult result);
 
+/// Keeps a stream busy, as a kernel would, at no cost to the CPU.
+CUresult double_compute(CUstream stream, double duration_us);
+
 /// Treats host memory as an allocation on `device`, and gives its device address, which faults if
 /// the CPU reads it. cuMemFree ends that.
 CUdeviceptr double_adopt(void* memory, std::size_t size_bytes, int device);

@@ -40,7 +40,7 @@ Call::Call(const char* symbol, Needs needs) : lock_(machine().mutex) {
   Machine& m = machine();
   ++m.counts.calls;
   const bool counted = m.failing_symbol.empty() || m.failing_symbol == symbol;
-  if (counted && --m.calls_until_failure == 0) {
+  if (counted && needs != Needs::Handle && --m.calls_until_failure == 0) {
     refusal_ = m.failure;
   } else if (needs != Needs::Nothing && m.initialised_by != getpid()) {
     refusal_ = CUDA_ERROR_NOT_INITIALIZED;

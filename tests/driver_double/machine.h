@@ -77,7 +77,8 @@ struct Machine {
 Machine& machine();
 std::vector<CUcontext>& context_stack();
 
-enum class Needs : std::uint8_t { Nothing, Init, Context };
+/// No failure is injected into a call that only releases a handle: nobody could act on it.
+enum class Needs : std::uint8_t { Nothing, Init, Context, Handle };
 
 /// One entry point's call: it holds the machine's lock, and does the checks common to all.
 class Call {

@@ -11,6 +11,10 @@ Clock::duration microseconds(double count) {
       std::chrono::duration<double, std::micro>(count));
 }
 
+bool is_known(const Marker& marker) {
+  return marker.wait_for(Clock::duration::zero()) == std::future_status::ready;
+}
+
 Stream::Stream() : worker_([this] { work(); }) {}
 
 Stream::~Stream() {
@@ -36,8 +40,8 @@ void Stream::run(Clock::duration duration, std::function<void()> effect) {
 }
 
 void Stream::wait_for(const Marker& marker) {
-  const bool known = marker.wait_for(Clock::duration::zero()) == std::future_status::ready;
-  submit(known, [this, marker] { simulated_now_ = std::max(simulated_now_, marker.get()); });
+  submit(is_known(marker),
+         [this, marker] { simulated_now_ = std::max(simulated_now_, marker.get()); });
 }
 
 Marker Stream::mark() {

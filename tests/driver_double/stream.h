@@ -16,6 +16,7 @@ using Clock = std::chrono::steady_clock;
 using Marker = std::shared_future<Clock::time_point>;
 
 Clock::duration microseconds(double count);
+bool is_known(const Marker& marker);
 
 /// A worker thread that runs operations in order. It keeps a simulated clock, so that waking late
 /// does not make the link slower.

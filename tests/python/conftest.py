@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from hostadam._overlap import guard
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -15,6 +17,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+    yield
+    guard.settle_all()
 
 
 @pytest.fixture
@@ -44,6 +48,18 @@ def to_gpu(request):
 def place(request):
     """Copies a tensor, strides and all, to the device under test."""
     return torch.clone if request.param == "cpu" else request.getfixturevalue("to_gpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def move(request):
+    """Moves a model to the device under test. On the double, its weights arrive late."""
+    if request.param == "cpu":
+        return lambda model: model
+    if torch.cuda.is_available():
+        return torch.nn.Module.cuda
+    double = request.getfixturevalue("double")
+    double.configure(download_jitter_us=30, upload_jitter_us=200)
+    return double.move
 
 
 @pytest.fixture

@@ -103,30 +103,63 @@ def adopt(tensor: Tensor, device: int = 0) -> Tensor:
     return Tensor._make_subclass(DeviceTensor, tensor.detach())
 
 
+def move(model: torch.nn.Module) -> torch.nn.Module:
+    """Puts the parameters on the device, and each gradient too as autograd produces it."""
+
+    def adopt_gradient(param: Tensor) -> None:
+        if type(param.grad) is Tensor:
+            param.grad = adopt(param.grad)
+
+    moved: dict[int, Tensor] = {}
+    for module in model.modules():
+        for name, param in module._parameters.items():
+            if param is not None and id(param) not in moved:
+                twin = moved[id(param)] = adopt(param).requires_grad_()
+                twin._is_param, twin.origin = True, param
+                twin.register_post_accumulate_grad_hook(adopt_gradient)
+            module._parameters[name] = moved.get(id(param))
+    return model
+
+
 def _call(name: str, *args: Any) -> None:
     if result := getattr(_lib, name)(*args):
         raise RuntimeError(f"{name} gave {result}")
 
 
 @contextmanager
-def side_stream() -> Iterator[Any]:
-    """Makes a new stream of device 0 current, and yields a function that queues a late copy."""
+def current_stream() -> Iterator[ctypes.c_void_p]:
+    """Makes a new stream of device 0 current."""
     context, stream = _pointer(), _pointer()
     _call("cuInit", 0)
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
     _call("cuCtxPushCurrent_v2", context)
     _call("cuStreamCreate", ctypes.byref(stream), 1)
     _lib.double_set_current_stream(0, stream)
-
-    def copy_late(target: Tensor, source: Tensor) -> None:
-        _call("cuLaunchHostFunc", stream, ctypes.CDLL(None).usleep, _pointer(20_000))
-        host = _pointer(source.data_ptr())
-        _call("cuMemcpyHtoDAsync_v2", _locate(target)[1], host, _size(source.nbytes), stream)
-
     try:
-        yield copy_late
+        yield stream
     finally:
         _lib.double_set_current_stream(0, None)
         _call("cuStreamDestroy_v2", stream)
         _call("cuCtxPopCurrent_v2", ctypes.byref(context))
         _call("cuDevicePrimaryCtxRelease_v2", 0)
+
+
+def compute(stream: ctypes.c_void_p, seconds: float) -> None:
+    _call("double_compute", stream, ctypes.c_double(seconds * 1e6))
+
+
+def synchronize(stream: ctypes.c_void_p) -> None:
+    _call("cuStreamSynchronize", stream)
+
+
+@contextmanager
+def side_stream() -> Iterator[Any]:
+    """Yields a function that queues a late copy on a new current stream."""
+    with current_stream() as stream:
+
+        def copy_late(target: Tensor, source: Tensor) -> None:
+            compute(stream, 0.02)
+            host = _pointer(source.data_ptr())
+            _call("cuMemcpyHtoDAsync_v2", _locate(target)[1], host, _size(source.nbytes), stream)
+
+        yield copy_late

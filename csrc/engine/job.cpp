@@ -1,0 +1,121 @@
+#include "engine/job.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace hostadam {
+namespace {
+
+/// An early update works on a copy of this many weights at a time, which stays in L1.
+constexpr std::size_t kScratchElements = 2048;
+
+void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+void validate(const TensorUpdate& tensor) {
+  Spans spans = tensor.spans;
+  const Parked& parked = tensor.parked;
+  if (spans.count == 0) return;
+  const bool is_plain = tensor.action == Action::Update && parked.data == nullptr;
+  require((is_plain && tensor.location.device == Location::kHost) ||
+              (spans.copy == nullptr && !spans.clear_grad),
+          "copy and clear_grad are for plain updates of tensors on the host");
+  require(is_plain || parked.data != nullptr, "this action needs a parked array");
+
+  if (tensor.action == Action::Park) {
+    require(spans.grad != nullptr, "there is no gradient to park");
+  } else if (tensor.action == Action::Deliver) {
+    require(spans.weight != nullptr, "there is no weight to deliver to");
+  } else {
+    if (tensor.action == Action::Update && !is_plain) spans.grad = parked.data;
+    spans.validate();
+  }
+  require(tensor.action != Action::UpdateEarly || parked.dtype == DType::Float32 ||
+              parked.dtype == spans.weight_dtype,
+          "the parked array's dtype cannot hold the weight");
+}
+
+void update_early(const Kernel& kernel, const Job& job, const Spans& piece, std::byte* parked) {
+  const Parked& place = job.tensor.parked;
+  alignas(64) std::array<float, kScratchElements> scratch;
+  for (std::size_t done = 0; done < piece.count; done += kScratchElements) {
+    Spans run = piece.slice(done, std::min(kScratchElements, piece.count - done));
+    void* target = parked + (done * element_bytes(place.dtype));
+    if (place.accumulate) {
+      kernel.transfer({run.count, target, place.dtype, run.grad, run.grad_dtype, true});
+      run.grad = target;
+      run.grad_dtype = place.dtype;
+    }
+    // A device's weight is a copy already.
+    if (job.tensor.location.device == Location::kHost) {
+      run.weight =
+          std::memcpy(scratch.data(), run.weight, run.count * element_bytes(run.weight_dtype));
+    }
+    kernel.update(run, job.coefficients);
+    kernel.transfer({run.count, target, place.dtype, run.weight, run.weight_dtype});
+  }
+}
+
+}  // namespace
+
+void Job::perform(const Kernel& kernel, Spans piece, std::size_t offset) const {
+  const Parked& place = tensor.parked;
+  auto* parked = static_cast<std::byte*>(place.data);
+  if (parked != nullptr) parked += offset * element_bytes(place.dtype);
+
+  switch (tensor.action) {
+    case Action::Update:
+      if (parked != nullptr) {
+        piece.grad = parked;
+        piece.grad_dtype = place.dtype;
+      }
+      kernel.update(piece, coefficients);
+      break;
+    case Action::Park:
+      kernel.transfer(
+          {piece.count, parked, place.dtype, piece.grad, piece.grad_dtype, place.accumulate});
+      break;
+    case Action::UpdateEarly:
+      update_early(kernel, *this, piece, parked);
+      break;
+    case Action::Deliver:
+      kernel.transfer({piece.count, piece.weight, piece.weight_dtype, parked, place.dtype});
+      break;
+  }
+}
+
+std::vector<Job> make_jobs(std::span<const TensorUpdate> tensors, double grad_multiplier) {
+  std::vector<Job> jobs;
+  jobs.reserve(tensors.size());
+  std::map<std::pair<int, void*>, std::shared_ptr<const cuda::Fence>> fences;
+  Coefficients coefficients{};
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const TensorUpdate& tensor = tensors[i];
+    try {
+      validate(tensor);
+      // Neighbours nearly always agree, and two pow() calls cost as much as a small tensor.
+      if (i == 0 || tensor.step != tensors[i - 1].step ||
+          tensor.options != tensors[i - 1].options) {
+        coefficients = Coefficients::at_step(tensor.options, tensor.step, grad_multiplier);
+      }
+    } catch (const std::invalid_argument& error) {
+      throw std::invalid_argument("tensor " + std::to_string(i) + ": " + error.what());
+    }
+    jobs.push_back({.tensor = tensor, .coefficients = coefficients, .ready = nullptr});
+
+    const auto [device, stream] = tensor.location;
+    if (device == Location::kHost || tensor.spans.count == 0) continue;
+    auto& fence = fences[{device, stream}];
+    if (!fence) fence = std::make_shared<cuda::Fence>(device, static_cast<CUstream>(stream));
+    jobs.back().ready = fence;
+  }
+  return jobs;
+}
+
+}  // namespace hostadam

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "cuda/resources.h"
+#include "hostadam/engine.h"
+
+namespace hostadam {
+
+/// A validated action on one tensor.
+struct Job {
+  /// What has to cross the link, if the tensor is on a device.
+  [[nodiscard]] bool reads_weight() const {
+    return tensor.action == Action::Update || tensor.action == Action::UpdateEarly;
+  }
+  [[nodiscard]] bool reads_grad() const { return parks() || tensor.parked.data == nullptr; }
+  [[nodiscard]] bool writes_weight() const { return !parks(); }
+
+  [[nodiscard]] bool parks() const {
+    return tensor.action == Action::Park || tensor.action == Action::UpdateEarly;
+  }
+  [[nodiscard]] bool wants_sum() const {
+    return tensor.action == Action::Park && tensor.parked.sum_of_squares != nullptr;
+  }
+
+  /// Acts on `piece`, which begins at element `offset`. Its weight and gradient are on the host.
+  void perform(const Kernel& kernel, Spans piece, std::size_t offset) const;
+
+  TensorUpdate tensor;
+  Coefficients coefficients;
+  /// Null for a tensor on the host.
+  std::shared_ptr<const cuda::Fence> ready;
+};
+
+/// Throws std::invalid_argument or CudaError, and writes nothing.
+std::vector<Job> make_jobs(std::span<const TensorUpdate> tensors, double grad_multiplier);
+
+}  // namespace hostadam

@@ -1,0 +1,135 @@
+"""Makes torch wait for a tensor that the background is still updating.
+
+A function mode sees every torch call on the thread that stepped, and waits by address, so views and
+aliases count too. A hook on all modules covers extensions that read a layer's weights directly, and
+is where the mode is taken off again: torch puts a mode back after each of its own calls.
+"""
+
+import atexit
+import os
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hostadam import _core
+from hostadam._overlap.gradients import OffloadedGradient
+
+_PROPERTIES = (
+    "shape dtype device ndim layout grad grad_fn requires_grad is_leaf is_cuda is_cpu nbytes"
+)
+_METHODS = "size dim numel stride element_size is_contiguous is_floating_point"
+_READS_NO_VALUE = frozenset(
+    [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
+    + [getattr(Tensor, name) for name in _METHODS.split()]
+    + [Tensor.grad.__set__]  # type: ignore[union-attr]
+)
+# No mode is active within these, and checkpointing runs forwards there.
+_BACKWARDS = frozenset([Tensor.backward, torch.autograd.backward, torch.autograd.grad])
+# In evaluation these leave their fast path while a mode is active, which changes their results.
+_MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+_guards: "weakref.WeakSet[Guard]" = weakref.WeakSet()
+
+
+class Guard(TorchFunctionMode):
+    def __init__(self, background: _core.Background, hooks_modules: bool) -> None:
+        self._background = background
+        self._await_tensors = background.await_tensors
+        self._hooks_modules = hooks_modules
+        self._hook: Any = None
+        _guards.add(self)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func not in _READS_NO_VALUE:
+            if func in _BACKWARDS:
+                self._background.await_update()
+            elif opaque := self._await_tensors(args, kwargs):
+                self._await_wrapped(opaque)
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _await_wrapped(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if hasattr(tensor, "__tensor_flatten__"):
+                parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+                self._await_wrapped(self._await_tensors(parts, None) or [])
+            elif not isinstance(tensor, OffloadedGradient):
+                self._background.await_update()
+
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        if not self._background.is_updating or (
+            not module.training and isinstance(module, _MODE_SENSITIVE)
+        ):
+            self.settle()
+        elif not module._modules:
+            self._await_wrapped(self._await_tensors(module._parameters, None) or [])
+        elif isinstance(module, torch.jit.ScriptModule):
+            self._background.await_update()
+
+    def arm(self) -> None:
+        """The mode goes beneath any that a `with` block will pop, but torch keeps its default
+        device at the very bottom."""
+        modes = [mode for mode in _take_modes() if mode is not self]
+        default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        modes.insert(modes.count(default_device), self)
+        _put_modes(modes)
+        if self._hooks_modules and self._hook is None:
+            self._hook = nn.modules.module.register_module_forward_pre_hook(self._before_forward)
+
+    def settle(self) -> None:
+        """Waits for the whole update, and stops watching."""
+        try:
+            self._background.await_update()
+        finally:
+            _put_modes([mode for mode in _take_modes() if mode is not self])
+            hook, self._hook = self._hook, None
+            if hook is not None:
+                hook.remove()
+
+
+def _take_modes() -> list[Any]:
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+
+
+def _put_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def settle_all() -> None:
+    for guard in list(_guards):
+        guard.settle()
+
+
+def patch_dynamo(module: ModuleType) -> None:
+    """Compiled code reads weights unseen, so it waits for everything. Every compiled call asks this
+    function what to run. Without it, dynamo would meet the mode and fall back to eager code."""
+    choose = getattr(module, "_callback_from_stance", None)
+
+    def settle_first(callback: Any) -> Any:
+        if callback is not None and _guards:
+            settle_all()
+        return choose(callback)  # type: ignore[misc]
+
+    if choose is not None:
+        module._callback_from_stance = settle_first  # type: ignore[attr-defined]
+
+
+def _finish_all() -> None:
+    for guard in list(_guards):
+        guard._background.await_all()
+
+
+atexit.register(_finish_all)
+os.register_at_fork(before=_finish_all)

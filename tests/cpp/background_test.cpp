@@ -1,0 +1,151 @@
+#include <thread>
+
+#include "hostadam/errors.h"
+#include "scene.h"
+
+namespace hostadam::testing {
+namespace {
+
+constexpr DoubleConfig kLateCopies{.download_jitter_us = 200, .upload_jitter_us = 400};
+
+std::vector<int> everywhere() { return {0, Location::kHost, std::min(device_count() - 1, 1)}; }
+
+/// An fp32 array on the host for each tensor of a scene.
+struct Lot {
+  explicit Lot(const Scene& scene) : updates(scene.updates), sums(updates.size(), -1) {
+    for (const TensorUpdate& update : updates) arrays.emplace_back(update.spans.count + 1);
+  }
+
+  std::vector<TensorUpdate> with(Action action, bool accumulate = false) {
+    for (std::size_t i = 0; i < updates.size(); ++i) {
+      updates[i].action = action;
+      updates[i].parked = {
+          .data = arrays[i].data(), .accumulate = accumulate, .sum_of_squares = &sums[i]};
+    }
+    return updates;
+  }
+
+  std::vector<TensorUpdate> updates;
+  std::vector<std::vector<float>> arrays;
+  std::vector<double> sums;
+};
+
+/// As a backward pass does.
+Ticket submit_singly(Engine& engine, const std::vector<TensorUpdate>& updates) {
+  Ticket last = 0;
+  for (const TensorUpdate& update : updates) last = engine.submit({&update, 1});
+  return last;
+}
+
+TEST_F(PipelineTest, ParkedGradientsAddUpAndGiveThePlainStepsBits) {
+  Scene scene(mixed_counts(), everywhere());
+  Lot lot(scene);
+  configure_double(kLateCopies);
+  Engine engine({.slot_bytes = kSmallSlot});
+  for (int step = 0; step < 2; ++step) {
+    submit_singly(engine, lot.with(Action::Park));
+    submit_singly(engine, lot.with(Action::Park, true));
+    engine.submit(lot.with(Action::Update), 0.5);
+  }
+  engine.wait(6 * lot.updates.size());
+  scene.expect_bits_after(2);
+  for (std::size_t i = 0; i < lot.sums.size(); ++i) {
+    const Sample& sample = scene.before[i];
+    double expected = 0;
+    for (std::size_t k = 0; k < sample.count; ++k) {
+      expected += 4 * sample.grad_value(k + sample.margin) * sample.grad_value(k + sample.margin);
+    }
+    EXPECT_NEAR(lot.sums[i], expected, expected * 1e-11) << i;
+  }
+}
+
+TEST_F(PipelineTest, AnEarlyUpdateWritesNoWeightUntilItIsDelivered) {
+  Scene scene(mixed_counts(), everywhere());
+  Lot lot(scene);
+  configure_double(kLateCopies);
+  Engine engine({.slot_bytes = kSmallSlot});
+  engine.wait(submit_singly(engine, lot.with(Action::UpdateEarly)));
+  for (std::size_t i = 0; i < scene.samples.size(); ++i) {
+    const auto now =
+        scene.weights.contains(i) ? scene.weights.at(i).read() : scene.samples[i].weight;
+    EXPECT_EQ(now, scene.before[i].weight) << i;
+  }
+  engine.wait(engine.submit(lot.with(Action::Deliver)));
+  scene.expect_bits_after(1);
+}
+
+TEST_F(PipelineTest, EachTicketVouchesForItsTensorToAnyThread) {
+  Scene scene(mixed_counts(), {0});
+  std::vector<Sample> expected = scene.before;
+  Engine().step(updates_of(expected));
+  configure_double({.upload_jitter_us = 3000});
+  Engine engine({.slot_bytes = kSmallSlot});
+  engine.submit(scene.updates);
+  const auto read_each = [&] {
+    for (std::size_t i = 0; i < expected.size(); ++i) {
+      engine.wait(i + 1);
+      EXPECT_EQ(scene.weights.at(i).read(), expected[i].weight) << i;
+    }
+  };
+  const std::jthread other(read_each);
+  read_each();
+}
+
+TEST_F(PipelineTest, APlainStepAndTheDestructorFinishWhatWasSubmitted) {
+  Scene scene(mixed_counts(), everywhere());
+  configure_double(kLateCopies);
+  {
+    Engine engine({.slot_bytes = kSmallSlot});
+    engine.submit(scene.updates);
+    engine.step(scene.updates);
+    engine.submit(scene.updates);
+    engine.submit(scene.updates);
+    EXPECT_THROW(engine.wait(1000), std::invalid_argument);
+  }
+  scene.expect_bits_after(4);
+}
+
+TEST_F(PipelineOnTheDouble, AParkedStepMovesEachByteOnce) {
+  Scene scene({5000}, {0});
+  Lot lot(scene);
+  Engine engine;
+  configure_double({});
+  engine.submit(lot.with(Action::Park));
+  engine.wait(engine.submit(lot.with(Action::Update)));
+  EXPECT_EQ(counts().downloaded_bytes, 5000 * (4 + element_bytes(scene.before[0].format.grad)));
+  EXPECT_EQ(counts().uploaded_bytes, 5000 * 4);
+}
+
+TEST_F(PipelineOnTheDouble, AFailureOfAnyCallInTheBackgroundIsThrownOnce) {
+  int thrown = 0;
+  for (std::int64_t nth = 1;; ++nth) {
+    SCOPED_TRACE(nth);
+    Scene scene({400, 3, 50}, {0, 0, Location::kHost});
+    Lot lot(scene);
+    Engine engine({.slot_bytes = 1024});
+    configure_double({});
+    DRIVER(double_fail)(nullptr, nth, CUDA_ERROR_ILLEGAL_ADDRESS);
+    Ticket last = 0;
+    try {
+      last = engine.submit(lot.with(Action::Park));
+      engine.wait(last);
+      last = engine.submit(lot.with(Action::Update));
+      engine.wait(last);
+      const bool reached = counts().calls >= nth;
+      configure_double({});
+      scene.expect_bits_after(1);
+      if (!reached) break;
+    } catch (const CudaError&) {
+      scene.expect_bits_after(0);
+    } catch (const PartialStep&) {
+      ++thrown;
+      EXPECT_EQ(engine.finished(), last);
+      EXPECT_EQ(counts().queued_operations, 0);
+      engine.wait(engine.submit(lot.with(Action::Park)));
+    }
+  }
+  EXPECT_GT(thrown, 40);
+}
+
+}  // namespace
+}  // namespace hostadam::testing

@@ -1,0 +1,256 @@
+"""Overlap gives the plain step's bits, and skips nothing silently."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import hostadam
+from overlapped import Awkward, Pair, batches
+from twins import DTYPES, assert_same_bits, snapshot
+
+EARLY = {"micro_batches": 1}
+
+
+@pytest.mark.parametrize(("limit", "fires"), [(0.05, True), (1e4, False)])
+def test_200_steps_with_clipping(move, limit, fires):
+    pair = Pair(move, torch.bfloat16, max_grad_norm=limit)
+    pair.train(batches(200))
+    pair.check()
+    assert (pair.ours.grad_norm > limit) == fires
+    assert pair.ours.grad_norm == pytest.approx(pair.plain.grad_norm, rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("micro_batches", [1, 3])
+@pytest.mark.parametrize("early", [False, True])
+def test_formats_accumulation_and_early_starts(move, dtype, micro_batches, early):
+    state_dtype = {torch.float32: "int8", torch.bfloat16: "bfloat16"}.get(dtype, "float32")
+    settings = {"micro_batches": micro_batches if early else None, "bytes_in_flight": 2000}
+    pair = Pair(move, dtype, overlap=settings, state_dtype=state_dtype, amsgrad=True, eps=1e-4)
+    pair.train([*batches(7, micro_batches), [0]])
+    pair.check()
+    count = sum(p.numel() for p in pair.model.parameters())
+    stats = pair.ours.stats()
+    assert stats["host_bytes"]["gradients"] <= count * (4 if micro_batches > 1 else dtype.itemsize)
+    assert 0 < stats["overlap"]["peak_bytes_in_flight"] <= max(2000, pair.model.embed.weight.nbytes)
+
+
+def test_an_early_start_changes_the_state_and_not_the_weight(move):
+    pair = Pair(move, overlap=EARLY)
+    pair.train(batches(2))
+    before = snapshot(pair.ours)
+    pair.backward(1)
+    pair.ours.synchronize()
+    after = snapshot(pair.ours)
+    assert_same_bits(after["weights"], before["weights"])
+    assert not torch.equal(after["state"][0]["exp_avg"], before["state"][0]["exp_avg"])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("settings", [{}, EARLY])
+def test_activation_checkpointing(move, reentrant, settings):
+    pair = Pair(move, torch.bfloat16, Awkward(reentrant), settings)
+    pair.train(batches(5))
+    pair.check()
+
+
+@pytest.mark.parametrize("settings", [{}, EARLY])
+@pytest.mark.parametrize("to_none", [True, False])
+@pytest.mark.parametrize("through_model", [True, False])
+def test_each_way_of_clearing(move, settings, to_none, through_model):
+    pair = Pair(move, overlap=settings, foreach=True)
+    pair.train(batches(6), lambda model, opt: (model if through_model else opt).zero_grad(to_none))
+    pair.check()
+
+
+def test_gradients_that_are_never_cleared_keep_adding_up(move):
+    pair = Pair(move, torch.bfloat16, max_grad_norm=1.0)
+    pair.train([[0], [], [1, 2]], lambda *_: None)
+    pair.check()
+
+
+@pytest.mark.parametrize("to_none", [True, False])
+def test_a_dropped_batch_leaves_no_trace(move, to_none):
+    pair = Pair(move, max_grad_norm=1.0)
+    pair.train(batches(2), lambda model, _: model.zero_grad(to_none))
+    (pair.model(0) * float("nan")).backward()
+    pair.model.zero_grad(to_none)
+    pair.train([[1], [2]])
+    pair.check()
+
+
+def test_a_non_finite_norm_skips_the_step(move):
+    pair = Pair(move, max_grad_norm=1.0)
+    (pair.model(0) * float("inf")).backward()
+    with pytest.warns(RuntimeWarning, match="skipped a step"):
+        pair.ours.step()
+    pair.ours.zero_grad()
+    pair.train(batches(2))
+    pair.check()
+
+
+def test_hyperparameters_are_those_at_step(move):
+    def change(model, optimizer):
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] *= 0.5
+
+    pair = Pair(move)
+    pair.train(batches(4), change)
+    pair.check()
+
+
+def test_gradient_memory_is_freed_during_backward():
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(12)))
+    storages, alive = [], []
+
+    def note(param):
+        storages.append(weakref.ref(param.grad.untyped_storage()))
+        alive.append(sum(storage() is not None for storage in storages))
+
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(note)
+    optimizer = hostadam.AdamW(model.parameters())
+    optimizer.overlap(model, bytes_in_flight=2 * 64 * 64 * 4)
+    model(torch.ones(64)).sum().backward()
+    assert len(alive) == 12
+    assert max(alive) <= 3
+
+
+def test_new_unfrozen_strided_shared_and_hand_fed_parameters():
+    def run(overlaps):
+        torch.manual_seed(0)
+        base = torch.randn(40, 40)
+        views = [base[:10, ::2], base[20:].t(), base[20:30], torch.randn(5), torch.randn(0)]
+        model = nn.ParameterList(views)
+        model[3].requires_grad_(False)
+        optimizer = hostadam.AdamW(model[:4].parameters(), lr=0.1)
+        optimizer.overlap(model if overlaps else None, micro_batches=1)
+        for step in range(6):
+            if step == 2:
+                model[3].requires_grad_()
+                optimizer.add_param_group({"params": [model[4]]})
+            sum((p * p).sum() for p in model).backward()
+            if step == 1:
+                model[1].grad = torch.ones_like(model[1])
+            optimizer.step()
+            optimizer.zero_grad()
+        return snapshot(optimizer)
+
+    assert_same_bits(run(True), run(False))
+
+
+def test_outside_clipping_and_scaling_say_what_to_use(move):
+    pair = Pair(move)
+    scaler = torch.amp.GradScaler(pair.model.gain.device.type)
+    scaler.scale(pair.model(0)).backward()
+    with pytest.raises(RuntimeError, match="max_grad_norm"):
+        nn.utils.clip_grad_norm_(pair.model.parameters(), 1.0)
+    with pytest.raises(RuntimeError, match="offload_gradients=False"):
+        scaler.step(pair.ours)
+
+
+def test_they_work_on_gradients_left_in_place(move):
+    pair = Pair(move, overlap={"offload_gradients": False})
+    for model, optimizer in ((pair.model, pair.ours), (pair.plain_model, pair.plain)):
+        scaler = torch.amp.GradScaler(model.gain.device.type, init_scale=4.0)
+        for seed in range(6):
+            scaler.scale(model(seed) * (float("inf") if seed == 2 else 1)).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad(set_to_none=seed % 2 == 0)
+    pair.check()
+    assert pair.ours.stats()["host_bytes"]["gradients"] == 0
+
+
+MISUSES = {
+    "zero_grad": (lambda pair: pair.ours.zero_grad(), "came before step"),
+    "zeroing": (lambda pair: pair.model.zero_grad(False), "cleared before its step"),
+    "backward": (lambda pair: pair.backward(2), "more gradients than micro_batches"),
+    "state_dict": (lambda pair: pair.ours.state_dict(), "state was read"),
+    "turning off": (lambda pair: pair.ours.overlap(None), "turned off"),
+}
+
+
+@pytest.mark.parametrize("name", MISUSES)
+def test_an_early_update_cannot_be_taken_back_but_can_be_finished(name):
+    pair = Pair(lambda m: m, overlap=EARLY)
+    pair.train(batches(2))
+    pair.backward(1)
+    misuse, message = MISUSES[name]
+    with pytest.raises(RuntimeError, match=message):
+        misuse(pair)
+    pair.ours.step()
+    pair.plain_backward(1)
+    pair.plain.step()
+    pair.check()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda pair: pair.model.zero_grad(),
+        lambda pair: pair.ours.param_groups[0].update(lr=1.0),
+        lambda pair: pair.model.gain.detach().add_(1),
+        lambda pair: setattr(pair.ours, "max_grad_norm", 1.0),
+    ],
+)
+def test_step_refuses_what_changed_after_an_early_start(change):
+    pair = Pair(lambda m: m, overlap=EARLY)
+    pair.train(batches(2))
+    pair.backward(1)
+    change(pair)
+    with pytest.raises(RuntimeError, match="micro_batches"):
+        pair.ours.step()
+    pair.ours.load_state_dict(pair.plain.state_dict())
+    pair.model.load_state_dict(pair.plain_model.state_dict())
+    pair.ours.max_grad_norm = None
+    pair.train(batches(3))
+    pair.check()
+
+
+def test_turning_it_off_gives_the_gradients_back(move):
+    pair = Pair(move)
+    pair.train(batches(2))
+    pair.backward(3, 4)
+    pair.plain_backward(3, 4)
+    pair.ours.overlap(None)
+    assert_same_bits(*([p.grad for p in m.parameters()] for m in (pair.model, pair.plain_model)))
+    pair.train([[], [5]])
+    pair.check()
+    assert pair.ours.stats()["overlap"] is None
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def test_a_dropped_or_replaced_optimizer_lets_go_of_the_model():
+    model = Awkward()
+    first, second = hostadam.AdamW(model.parameters()), hostadam.AdamW(model.parameters())
+    first.overlap(model)
+    second.overlap(model)
+    model(0).backward()
+    second.step()
+    second.zero_grad()
+    assert first.stats()["overlap"] is None
+    del second
+    gc.collect()
+    model(0).backward()
+    assert type(model.gain.grad) is torch.Tensor
+
+
+def test_bad_arguments():
+    model = Awkward()
+    optimizer = hostadam.AdamW(model.parameters(), max_grad_norm=1.0)
+    for arguments, options, message in [
+        ((model.parameters(),), {}, "takes the model"),
+        ((Awkward(),), {}, "none of this optimizer's"),
+        ((model,), {"micro_batches": 0}, "positive integer"),
+        ((model,), {"micro_batches": 2}, "max_grad_norm needs every gradient"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            optimizer.overlap(*arguments, **options)
+    with pytest.raises(TypeError, match="in your own loop"):
+        hostadam.overlap(model)

@@ -1,0 +1,246 @@
+"""Nobody sees a weight that the background has yet to update."""
+
+import copy
+import io
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import hostadam
+from overlapped import Awkward, Pair, batches
+from twins import assert_same_bits, run_python
+
+
+def saved(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def evaluated(model):
+    with torch.inference_mode():
+        return model.eval()(1)
+
+
+def on_a_thread(model, optimizer):
+    result = []
+
+    def read():
+        optimizer.synchronize()
+        result.append(model.shared.weight.clone())
+
+    (thread := threading.Thread(target=read)).start()
+    thread.join()
+    return result[0]
+
+
+READERS = {
+    "an operation": lambda model, _: model.shared.weight + 0,
+    "a keyword": lambda model, _: torch.add(torch.zeros(()), other=model.shared.weight),
+    "a list": lambda model, _: torch._foreach_mul(list(model.parameters()), 1.0),
+    "data": lambda model, _: model.shared.weight.data.clone(),
+    "tolist": lambda model, _: model.shared.weight.tolist(),
+    "evaluation": lambda model, _: evaluated(model),
+    "the model's state": lambda model, _: saved(model.state_dict()),
+    "the optimizer's state": lambda _, optimizer: saved(optimizer.state_dict())["state"],
+    "a moment": lambda model, optimizer: optimizer.state[model.gain]["exp_avg"].clone(),
+    "a thread": on_a_thread,
+}
+
+
+@pytest.fixture
+def late(double):
+    """A pair whose last step has only just been queued."""
+    pair = Pair(double.move, torch.bfloat16)
+    pair.train(batches(2))
+    pair.ours.synchronize()
+    pair.plain_backward(3)
+    pair.plain.step()
+    pair.backward(3)
+    pair.ours.synchronize()
+    double.configure(copy_us=2500)
+    pair.ours.step()
+    return pair
+
+
+def test_step_returns_before_the_weights_are_in_place(late):
+    with torch._C.DisableTorchFunction():
+        assert not torch.equal(late.model.shared.weight, late.plain_model.shared.weight)
+    late.check()
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_readers_wait(late, name):
+    read = READERS[name]
+    assert_same_bits(read(late.model, late.ours), read(late.plain_model, late.plain))
+
+
+def test_a_write_waits_and_stays(late):
+    late.model.shared.weight.data.fill_(3)
+    late.ours.synchronize()
+    assert late.model.shared.weight.eq(3).all()
+
+
+def test_a_module_whose_extension_bypasses_torch(late):
+    def forward():
+        with torch._C.DisableTorchFunction():
+            return late.model.shared.weight.clone()
+
+    late.model.shared.forward = forward
+    assert_same_bits(late.model.shared(), late.plain_model.shared.weight)
+
+
+def test_clearing_and_metadata_do_not_wait(late):
+    late.ours.zero_grad(set_to_none=False)
+    late.model.zero_grad()
+    weight = late.model.shared.weight
+    assert (weight.shape, weight.dtype, weight.numel()) == ((16, 16), torch.bfloat16, 256)
+    assert late.ours.stats()["overlap"]["seconds_waited_for_weights"] < 0.01
+
+
+def test_a_layer_waits_only_for_its_own_weights(double):
+    model = double.move(nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8))))
+    optimizer = hostadam.AdamW(reversed(list(model.parameters())))
+    optimizer.overlap(model)
+    model(torch.ones(512)).sum().backward()
+    optimizer.synchronize()
+    before = [p.detach().clone() for p in model.parameters()]
+    double.configure(copy_us=20_000)
+    optimizer.step()
+    model[0](torch.ones(512))
+    with torch._C.DisableTorchFunction():
+        changed = [
+            not torch.equal(p, old) for p, old in zip(model.parameters(), before, strict=True)
+        ]
+    assert (changed[0], changed[-1]) == (True, False)
+
+
+def test_an_alias_made_before_the_step():
+    model = nn.Linear(4096, 4096, bias=False)
+    alias = model.weight.detach().view(-1)[-3:]
+    before = alias.clone()
+    optimizer = hostadam.AdamW(model.parameters(), lr=1.0, weight_decay=0)
+    optimizer.overlap(model)
+    model(torch.ones(4096)).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(alias.clone(), before - 1)
+
+
+def test_other_modes_come_and_go_around_a_step():
+    class Passive(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    pair = Pair(lambda m: m)
+    torch.set_default_device("cpu")
+    with torch.device("cpu"), Passive():
+        pair.train(batches(2))
+    torch.set_default_device(None)
+    (mode,) = torch.overrides._get_current_function_mode_stack()
+    assert type(mode).__name__ == "Guard"
+    pair.check()
+
+
+def test_attention_keeps_its_fast_path_in_evaluation(late):
+    late.model.eval()
+    x = torch.ones(1, 2, 16, dtype=torch.bfloat16)
+    late.model.attention(x, x, x)
+    assert torch._C._len_torch_function_stack() == 0
+
+
+@pytest.mark.parametrize("regional", [False, True])
+def test_compiled_code_waits_and_is_compiled_once(regional):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def run(overlaps):
+        torch.manual_seed(0)
+        torch._dynamo.reset()
+        model = nn.Sequential(nn.Linear(2048, 2048), nn.Sequential(nn.Tanh(), nn.Linear(2048, 2)))
+        if regional:
+            model[1].compile(backend=backend, fullgraph=True)
+        else:
+            model = torch.compile(model, backend=backend, fullgraph=True)
+        optimizer, losses = hostadam.AdamW(model.parameters()), []
+        optimizer.overlap(model if overlaps else None)
+        for _ in range(4):
+            losses.append(model(torch.ones(2048)).square().sum())
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return losses
+
+    assert_same_bits(run(True), run(False))
+    assert len(graphs) == 2
+
+
+def test_generate_and_weight_averaging():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def run(overlaps):
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=128, n_head=2))
+        optimizer = hostadam.AdamW(model.parameters(), lr=0.1, max_grad_norm=1.0)
+        optimizer.overlap(model if overlaps else None)
+        average, tokens, scores = (
+            torch.optim.swa_utils.AveragedModel(model),
+            torch.arange(9)[None],
+            [],
+        )
+        for step in range(4):
+            model.train()(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step % 2:
+                average.update_parameters(model)
+            else:
+                options = {"output_logits": True, "return_dict_in_generate": True}
+                scores.append(model.eval().generate(tokens, max_new_tokens=2, **options).logits)
+        return scores, copy.deepcopy(average).state_dict()
+
+    assert_same_bits(run(True), run(False))
+
+
+def test_a_background_error_surfaces_at_the_next_wait_and_blocks_steps(double):
+    pair = Pair(double.move, model=Awkward())
+    pair.train(batches(2))
+    pair.backward(1)
+    pair.ours.synchronize()
+    double.fail("cuEventSynchronize", 1, double.ILLEGAL_ADDRESS)
+    pair.ours.step()
+    with pytest.raises(RuntimeError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
+        pair.model(0)
+    for use in (pair.ours.step, pair.ours.state_dict, pair.ours.synchronize):
+        with pytest.raises(RuntimeError, match="load a checkpoint of both"):
+            use()
+    pair.model.load_state_dict(pair.plain_model.state_dict())
+    pair.ours.load_state_dict(pair.plain.state_dict())
+    pair.train(batches(2))
+    pair.check()
+
+
+@pytest.mark.usefixtures("double")
+def test_a_fork_and_the_exit_wait_for_the_update():
+    output = run_python("""
+        import atexit, os, torch, driver_double as double
+        atexit.register(lambda: print(weight[0, 0].round()))
+        import hostadam
+        model = double.move(torch.nn.Linear(9, 9))
+        weight = model.weight.detach().zero_().numpy()
+        optimizer = hostadam.AdamW(model.parameters(), lr=1.0, weight_decay=0)
+        optimizer.overlap(model)
+        double.configure(copy_us=50_000)
+        model(torch.ones(9)).sum().backward()
+        optimizer.step()
+        if os.fork() == 0:
+            model(torch.ones(9))
+            del optimizer
+            os._exit(0 if weight[0, 0].round() == -1 else 1)
+        assert os.wait()[1] == 0
+        optimizer.step()
+    """)
+    assert output.split() == ["-2.0"]
