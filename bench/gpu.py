@@ -1,4 +1,4 @@
-"""Trains a 1B bf16 transformer with hostadam, all-on-GPU fused AdamW and DeepSpeed ZeRO-Offload.
+"""Trains a 1B bf16 transformer with hostadam, all-on-GPU fused AdamW, ZeRO-Offload and torchao.
 
 Each contender has a process of its own, so that its memory is its own, and they take turns.
 """
@@ -28,11 +28,16 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from small_gpt import GPT, loss_of
 
 BARE, OURS, ON_GPU, ZERO = "forward and backward", "hostadam", "fused AdamW on GPU", "ZeRO-Offload"
+OVERLAPPED = "hostadam, overlap, bf16 state"
+# It cannot clip, and its weights and state are bf16, so it has less to do than the others.
+TORCHAO = "torchao offload, no clipping"
 SETTINGS: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
 MAX_NORM = 1.0
-BATCH, ROUNDS, TIMED_PER_TURN = 4, 5, 2
+ROUNDS, TIMED_PER_TURN = 3, 3
 # Vocabulary, context, width, layers.
 SIZES = {"cuda": (32768, 1024, 2048, 18), "cpu": (512, 32, 128, 2)}
+# 32k tokens a step take about 50 GiB of activations.
+BATCHES = {"cuda": 32, "cpu": 4}
 
 
 class Iteration(NamedTuple):
@@ -49,7 +54,7 @@ def zero_offload(model: torch.nn.Module, device: str) -> Any:
 
     workloads.join_a_job_of_one("nccl" if device == "cuda" else "gloo")
     config = {
-        "train_batch_size": BATCH,
+        "train_batch_size": BATCHES[device],
         "bf16": {"enabled": True},
         "gradient_clipping": MAX_NORM,
         "optimizer": {"type": "AdamW", "params": SETTINGS},
@@ -75,12 +80,19 @@ class Trainer:
         vocabulary, context, *_ = SIZES[device]
         with torch.device(device):
             self.model = GPT(*SIZES[device]).bfloat16()
-            self.batch = torch.randint(vocabulary, (BATCH, context + 1))
+            self.batch = torch.randint(vocabulary, (BATCHES[device], context + 1))
         self.stepper: Any = None
         params = self.model.parameters()
+        extras: dict[str, Any] = {"num_threads": threads, "max_grad_norm": MAX_NORM, **SETTINGS}
         if name == OURS:
-            extras: dict[str, Any] = {"num_threads": threads, "max_grad_norm": MAX_NORM}
-            self.stepper = hostadam.AdamW(params, **extras, **SETTINGS)
+            self.stepper = hostadam.AdamW(params, **extras)
+        elif name == OVERLAPPED:
+            self.stepper = hostadam.AdamW(params, state_dtype="bfloat16", **extras)
+            self.stepper.overlap(self.model)
+        elif name == TORCHAO:
+            from torchao.optim import CPUOffloadOptimizer
+
+            self.stepper = CPUOffloadOptimizer(params, offload_gradients=True, **SETTINGS)
         elif name == ON_GPU:
             self.stepper = torch.optim.AdamW(params, fused=True, **SETTINGS)
         elif name == ZERO:
@@ -98,7 +110,8 @@ class Trainer:
         start = self.now()
         loss = loss_of(self.model, self.batch)
         (self.stepper.backward if self.name == ZERO else Tensor.backward)(loss)
-        step_start = self.now()
+        # Waiting for the GPU here would keep torchao from stepping during backward.
+        step_start = time.perf_counter() if self.name == TORCHAO else self.now()
         if self.name == ON_GPU:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
         if self.stepper is not None:
@@ -111,8 +124,11 @@ class Trainer:
 
 
 def take_turn() -> list[Iteration]:
-    """The first iteration refills the allocator's cache, which is emptied for the others' turns."""
+    """The first iteration refills the allocator's cache, which is emptied for the others' turns.
+    With overlap, each iteration pays for the update that the one before it queued."""
     iterations = [Trainer.current.iterate() for _ in range(1 + TIMED_PER_TURN)]
+    if Trainer.current.name == OVERLAPPED:
+        Trainer.current.stepper.synchronize()
     torch.cuda.empty_cache()
     return iterations[1:]
 
@@ -132,23 +148,29 @@ def measure(device: str, threads: int) -> list[list[str]]:
             name: stack.enter_context(
                 ProcessPoolExecutor(1, spawn, Trainer, (name, device, threads))
             )
-            for name in (BARE, ON_GPU, OURS, ZERO)
+            for name in (BARE, ON_GPU, OURS, OVERLAPPED, ZERO, *[TORCHAO] * (device == "cuda"))
         }
-        for warm_up in [worker.submit(take_turn) for worker in workers.values()]:
-            warm_up.result()
+        # They start together, but the GPU has room for one's activations at a time.
+        for started in [worker.submit(os.getpid) for worker in workers.values()]:
+            started.result()
+        for worker in workers.values():
+            worker.submit(take_turn).result()
         runs: dict[str, list[Iteration]] = {name: [] for name in workers}
         for _ in range(ROUNDS):
             for name, worker in workers.items():
                 runs[name] += worker.submit(take_turn).result()
         floor = workers[BARE].submit(link_floor_seconds).result() if device == "cuda" else math.nan
 
-    # Both keep fp32 weights, so they must have learnt the same amount.
-    learnt = {name: runs[BARE][0].loss - runs[name][0].loss for name in (OURS, ZERO)}
-    if not (learnt[OURS] > 0 and math.isclose(learnt[OURS], learnt[ZERO], rel_tol=0.1)):
+    # These keep fp32 weights, so they must have learnt the same amount.
+    learnt = {name: runs[BARE][0].loss - runs[name][0].loss for name in (OURS, OVERLAPPED, ZERO)}
+    if not all(x > 0 and math.isclose(x, learnt[ZERO], rel_tol=0.1) for x in learnt.values()):
         raise AssertionError(f"the loss fell by different amounts: {learnt}")
 
+    def seconds(name: str) -> list[float]:
+        return [iteration.seconds for iteration in runs[name]]
+
     def beyond_bare(name: str) -> list[float]:
-        return [a.seconds - b.seconds for a, b in zip(runs[name], runs[BARE], strict=True)]
+        return [a - b for a, b in zip(seconds(name), seconds(BARE), strict=True)]
 
     rows = [
         [
@@ -156,6 +178,7 @@ def measure(device: str, threads: int) -> list[list[str]]:
             f"loss {run[-1].loss:.3f}",
             harness.milliseconds(i.step_seconds for i in run),
             harness.milliseconds(i.seconds for i in run),
+            f"{harness.median_ratio(seconds(name), seconds(ON_GPU)):.2f}",
             f"{statistics.median(beyond_bare(name)) / statistics.median(beyond_bare(ZERO)):.2f}",
             f"{max(i.gpu_bytes for i in run) / 2**30:.2f}",
             f"{max(i.host_bytes for i in run) / 2**30:.2f}",
@@ -163,7 +186,7 @@ def measure(device: str, threads: int) -> list[list[str]]:
         for name, run in runs.items()
     ]
     title = torch.cuda.get_device_name() if device == "cuda" else "REHEARSAL: a toy on the CPU"
-    times = ["step ms", "iteration ms", "beyond bare / ZeRO's"]
+    times = ["step ms", "iteration ms", "/ on GPU", "beyond bare / ZeRO's"]
     header = [f"{title}, {threads} threads", "result", *times, "peak GPU GiB", "host GiB"]
     return [header, *rows, ["link-bound floor", "", harness.milliseconds([floor])]]
 

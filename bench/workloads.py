@@ -56,3 +56,11 @@ def join_a_job_of_one(backend: str) -> None:
     os.environ.update(LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     store = torch.distributed.HashStore()  # type: ignore[attr-defined]
     torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+
+
+def llama_layers(width: int, layers: int, vocabulary: int) -> list[Shapes]:
+    """The embedding, each layer and the untied head, in the order of the forward."""
+    hidden = width * 11 // 4
+    layer: Shapes = [(width,), *[(width, width)] * 4, (width,)]
+    layer += [(hidden, width), (hidden, width), (width, hidden)]
+    return [[(vocabulary, width)], *[layer] * layers, [(width,), (vocabulary, width)]]

@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument(
         "--dtype", type=str.lower, choices=["bfloat16", "float32"], default="bfloat16"
     )
+    parser.add_argument("--overlap", action="store_true", help="hide the update behind forward")
     args = parser.parse_args()
     steps, lr = (50, 1e-4) if args.model else (300, 2e-3)
 
@@ -53,6 +54,9 @@ def main() -> None:
         model.parameters(), lr=lr if args.lr is None else args.lr, max_grad_norm=1.0
     )
 
+    if args.overlap:
+        optimizer.overlap(model)
+
     losses, step_seconds = [], []
     for _ in (progress := trange(args.steps or steps, desc=f"training on {device}")):
         batch = windows[torch.randint(len(windows), (args.batch_size,))].to(device)
@@ -66,7 +70,8 @@ def main() -> None:
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
 
     count = sum(p.numel() for p in model.parameters())
-    state_bytes = sum(t.nbytes for state in optimizer.state.values() for t in state.values())
+    host_bytes = optimizer.stats()["host_bytes"]
+    state_bytes = host_bytes["total"] - host_bytes["staging"]
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"model        {count / 1e6:.1f}M parameters, {args.dtype}, on {device}")
     print(f"loss         {losses[0]:.3f} -> {statistics.mean(losses[-10:]):.3f}")

@@ -21,6 +21,7 @@ PIP = [sys.executable, "-m", "pip"]
 # DeepSpeed's needs are listed by hand, because asking for them would fetch torch too.
 TOOLS = ["scikit-build-core", "ninja", "pytest", "hypothesis"]
 DEEPSPEED_NEEDS = ["einops", "hjson", "msgpack", "psutil", "py-cpuinfo", "pydantic", "tqdm"]
+TORCHAO = "torchao==0.18.0"
 TOTAL_SECONDS = 465
 
 sys.path.append(str(ROOT / "bench"))
@@ -35,7 +36,7 @@ def prepare(folder: Path, python_version: str) -> None:
     download = [*PIP, "download", "-q", "-d", str(folder), "--only-binary=:all:", *platforms]
     download.append(f"--python-version={python_version}")
     subprocess.run([*download, *TOOLS, *DEEPSPEED_NEEDS, "setuptools"], check=True)
-    subprocess.run([*download, "--no-deps", *requirements("build")], check=True)
+    subprocess.run([*download, "--no-deps", *requirements("build"), TORCHAO], check=True)
     deepspeed = [line for line in requirements("develop") if line.startswith("deepspeed")]
     subprocess.run([*PIP, "wheel", "-q", "--no-deps", "-w", str(folder), *deepspeed], check=True)
     shutil.copytree("/usr/src/googletest", folder / "googletest", dirs_exist_ok=True)

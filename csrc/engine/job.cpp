@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -11,8 +10,8 @@
 namespace hostadam {
 namespace {
 
-/// An early update works on a copy of this many weights at a time, which stays in L1.
-constexpr std::size_t kScratchElements = 2048;
+/// An early update of a sum takes this many elements at a time, which stay in the cache.
+constexpr std::size_t kRunElements = 4096;
 
 void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
@@ -24,8 +23,8 @@ void validate(const TensorUpdate& tensor) {
   if (spans.count == 0) return;
   const bool is_plain = tensor.action == Action::Update && parked.data == nullptr;
   require((is_plain && tensor.location.device == Location::kHost) ||
-              (spans.copy == nullptr && !spans.clear_grad),
-          "copy and clear_grad are for plain updates of tensors on the host");
+              (spans.copy == nullptr && spans.new_weight == nullptr && !spans.clear_grad),
+          "copy, new_weight and clear_grad are for plain updates of tensors on the host");
   require(is_plain || parked.data != nullptr, "this action needs a parked array");
 
   if (tensor.action == Action::Park) {
@@ -43,22 +42,20 @@ void validate(const TensorUpdate& tensor) {
 
 void update_early(const Kernel& kernel, const Job& job, const Spans& piece, std::byte* parked) {
   const Parked& place = job.tensor.parked;
-  alignas(64) std::array<float, kScratchElements> scratch;
-  for (std::size_t done = 0; done < piece.count; done += kScratchElements) {
-    Spans run = piece.slice(done, std::min(kScratchElements, piece.count - done));
+  const bool widens = place.dtype != piece.weight_dtype;
+  const std::size_t length = widens || place.accumulate ? kRunElements : piece.count;
+  alignas(64) std::array<std::uint16_t, kRunElements> narrow;
+  for (std::size_t done = 0; done < piece.count; done += length) {
+    Spans run = piece.slice(done, std::min(length, piece.count - done));
     void* target = parked + (done * element_bytes(place.dtype));
     if (place.accumulate) {
       kernel.transfer({run.count, target, place.dtype, run.grad, run.grad_dtype, true});
       run.grad = target;
       run.grad_dtype = place.dtype;
     }
-    // A device's weight is a copy already.
-    if (job.tensor.location.device == Location::kHost) {
-      run.weight =
-          std::memcpy(scratch.data(), run.weight, run.count * element_bytes(run.weight_dtype));
-    }
+    run.new_weight = widens ? narrow.data() : target;
     kernel.update(run, job.coefficients);
-    kernel.transfer({run.count, target, place.dtype, run.weight, run.weight_dtype});
+    if (widens) kernel.transfer({run.count, target, place.dtype, narrow.data(), run.weight_dtype});
   }
 }
 

@@ -13,7 +13,7 @@ namespace hostadam {
 namespace {
 
 using PaddedBlock = std::array<float, kBlockElements>;
-constexpr std::size_t kMostArrays = 7;
+constexpr std::size_t kMostArrays = 8;
 /// A gradient is cleared in runs this short, while it is still in L1.
 constexpr std::size_t kClearElements = 256;
 
@@ -30,6 +30,7 @@ void for_each_array(Spans& spans, std::size_t count, const Visit& visit) {
     if (pointer != nullptr) visit(pointer, size);
   };
   if_present(spans.weight, count * element_bytes(spans.weight_dtype));
+  if_present(spans.new_weight, count * element_bytes(spans.weight_dtype));
   if_present(spans.grad, count * element_bytes(spans.grad_dtype));
   if_present(spans.exp_avg, count * element_bytes(spans.state_dtype));
   if_present(spans.exp_avg_sq, count * element_bytes(spans.state_dtype));
@@ -157,6 +158,10 @@ void Kernel::convert_moments(const Spans& from, const Spans& to) const {
 }
 
 void Kernel::transfer(const Transfer& transfer) const {
+  if (!transfer.add && transfer.to_dtype == transfer.from_dtype) {
+    std::memcpy(transfer.to, transfer.from, transfer.count * element_bytes(transfer.to_dtype));
+    return;
+  }
   const ScopedFloatMode mode(false);
   const std::size_t tail = transfer.count % kBlockElements;
   Transfer part = transfer;

@@ -24,21 +24,36 @@ auto is_finite_and_nonzero(Floats<Isa> value) {
   }
 }
 
+template <class Isa, class Stored>
+struct WeightArrays {
+  explicit WeightArrays(const Spans& spans)
+      : source(static_cast<const Stored*>(spans.weight)),
+        target(
+            static_cast<Stored*>(spans.new_weight != nullptr ? spans.new_weight : spans.weight)) {}
+
+  template <std::size_t distance>
+  void prefetch_weight(std::size_t i) const {
+    prefetch_block<Isa, distance>(source + i);
+    if (target != source) prefetch_block<Isa, distance>(target + i);
+  }
+
+  const Stored* source;
+  Stored* target;
+};
+
 template <class Isa>
-struct PlainWeight {
+struct PlainWeight : WeightArrays<Isa, float> {
   static constexpr std::size_t kAhead = 384;
 
-  explicit PlainWeight(const Spans& spans) : weight(static_cast<float*>(spans.weight)) {}
+  using WeightArrays<Isa, float>::WeightArrays;
 
-  void prefetch(std::size_t i) const { prefetch_block<Isa, kAhead>(weight + i); }
+  void prefetch(std::size_t i) const { this->template prefetch_weight<kAhead>(i); }
   [[nodiscard]] Floats<Isa> load(std::size_t i) const {
-    return Float32Format<Isa>::load(weight + i);
+    return Float32Format<Isa>::load(this->source + i);
   }
   void store(std::size_t i, Floats<Isa> value) const {
-    Float32Format<Isa>::store(weight + i, value);
+    Float32Format<Isa>::store(this->target + i, value);
   }
-
-  float* weight;
 };
 
 template <class Isa, class Format>
@@ -61,20 +76,20 @@ struct CopiedWeight : PlainWeight<Isa> {
 /// The fp32 bit pattern is (weight << 16) + remainder, the remainder signed. Ties round away from
 /// zero, because ties to even would need a 65,537th remainder.
 template <class Isa>
-struct SplitWeight {
+struct SplitWeight : WeightArrays<Isa, std::uint16_t> {
   static constexpr std::size_t kAhead = 512;
 
   explicit SplitWeight(const Spans& spans)
-      : weight(static_cast<std::uint16_t*>(spans.weight)),
+      : WeightArrays<Isa, std::uint16_t>(spans),
         remainder(reinterpret_cast<std::uint16_t*>(spans.remainder)) {}
 
   void prefetch(std::size_t i) const {
-    prefetch_block<Isa, kAhead>(weight + i);
+    this->template prefetch_weight<kAhead>(i);
     prefetch_block<Isa, kAhead>(remainder + i);
   }
 
   [[nodiscard]] Floats<Isa> load(std::size_t i) const {
-    const Floats<Isa> coarse = BFloat16Format<Isa>::load(weight + i);
+    const Floats<Isa> coarse = BFloat16Format<Isa>::load(this->source + i);
     const auto fine = xsimd::bitwise_cast<std::int32_t>(load_high<Isa>(remainder + i)) >> 16;
     const auto joined =
         xsimd::bitwise_cast<float>(xsimd::bitwise_cast<std::int32_t>(coarse) + fine);
@@ -84,42 +99,40 @@ struct SplitWeight {
 
   void store(std::size_t i, Floats<Isa> value) const {
     const Bits<Isa> bits = BFloat16Format<Isa>::roundable_bits(value);
-    store_high<Isa>(weight + i, bits + Bits<Isa>(0x8000));
+    store_high<Isa>(this->target + i, bits + Bits<Isa>(0x8000));
     Isa::store_u16(remainder + i, bits);
   }
 
-  std::uint16_t* weight;
   std::uint16_t* remainder;
 };
 
 /// A full fp32 master, which counts only where it still rounds to the weight.
 template <class Isa, class Format>
-struct MasteredWeight {
+struct MasteredWeight : WeightArrays<Isa, std::uint16_t> {
   static constexpr std::size_t kAhead = 512;
 
   explicit MasteredWeight(const Spans& spans)
-      : weight(static_cast<std::uint16_t*>(spans.weight)), master(spans.master) {}
+      : WeightArrays<Isa, std::uint16_t>(spans), master(spans.master) {}
 
   void prefetch(std::size_t i) const {
-    prefetch_block<Isa, kAhead>(weight + i);
+    this->template prefetch_weight<kAhead>(i);
     prefetch_block<Isa, kAhead>(master + i);
   }
 
   [[nodiscard]] Floats<Isa> load(std::size_t i) const {
-    const Floats<Isa> coarse = Format::load(weight + i);
+    const Floats<Isa> coarse = Format::load(this->source + i);
     const Floats<Isa> fine = Float32Format<Isa>::load(master + i);
     std::uint16_t rounded[Floats<Isa>::size];
     Format::store(rounded, fine);
-    const auto current = Isa::load_u16(rounded) == Isa::load_u16(weight + i);
+    const auto current = Isa::load_u16(rounded) == Isa::load_u16(this->source + i);
     return xsimd::select(xsimd::batch_bool_cast<float>(current), fine, coarse);
   }
 
   void store(std::size_t i, Floats<Isa> value) const {
-    Format::store(weight + i, value);
+    Format::store(this->target + i, value);
     Float32Format<Isa>::store(master + i, value);
   }
 
-  std::uint16_t* weight;
   float* master;
 };
 

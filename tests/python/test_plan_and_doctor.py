@@ -29,7 +29,7 @@ def test_the_host_figure_is_within_five_percent_of_the_measured_one():
         for dtype in sizing.WEIGHT_BYTES:
             param = driver_double.adopt(torch.ones(1 << 27, dtype=getattr(torch, dtype)))
             param.grad = param.detach().as_subclass(type(param))
-            for option in sizing.options(sizing.Job(1 << 27, dtype, 1, "ddp", False))[1:]:
+            for option in sizing.options(sizing.Job(1 << 27, dtype, 1, "ddp", False, False))[1:]:
                 model = type("Model", (), {"parameters": lambda: [param]})
                 start = memory()
                 optimizer = eval(option.use)
@@ -37,6 +37,14 @@ def test_the_host_figure_is_within_five_percent_of_the_measured_one():
                 assert abs((memory() - start) / option.host_bytes - 1) < 0.05, (dtype, option)
                 del optimizer
     """)
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_overlap_moves_the_gradients_to_the_host(plan, accumulates):
+    arguments = ["--params", "7B", *["--accumulate"] * accumulates]
+    plain, overlapped = (plan(*arguments, *more)["options"][1] for more in ([], ["--overlap"]))
+    assert overlapped["gpu_bytes"] == 14e9 + (512 << 20)
+    assert overlapped["host_bytes"] - plain["host_bytes"] == 7e9 * (4 if accumulates else 2)
 
 
 def test_what_fits_and_what_to_use(plan, capsys):

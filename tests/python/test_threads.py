@@ -135,7 +135,10 @@ def test_stats_and_the_profiler(place):
     stats, piped = twins.ours.stats(), place is not torch.clone
     sizes = {"moments": 8, "amsgrad": 4, "weight_precision": 2, "staging": 96 * piped}
     sizes["total"] = sum(sizes.values())
-    assert stats["host_bytes"] == {use: size << 20 for use, size in sizes.items()}
+    assert stats["host_bytes"] == {
+        "gradients": 0,
+        **{use: size << 20 for use, size in sizes.items()},
+    }
     ran = {phase for phase, seconds in stats["last_step_seconds"].items() if seconds > 0}
     copies = {"waiting", "copy_in", "copy_out"} if piped else set()
     assert ran == {"total", "norm", "update", "other", *copies}

@@ -44,7 +44,7 @@ def test_distilgpt2_in_bf16_follows_torch_with_fp32_masters():
 
 @pytest.mark.gpu
 def test_the_example_learns():
-    command = [sys.executable, finetune.__file__, "--steps", "40"]
+    command = [sys.executable, finetune.__file__, "--steps", "40", "--overlap"]
     output = subprocess.check_output(command, text=True)
     first, last = map(float, re.search(r"loss +([\d.]+) -> ([\d.]+)", output).groups())
     assert last < 0.7 * first

@@ -79,7 +79,7 @@ def check(folder, run, run_stock, arguments, tolerance, copies=1):
     assert_near(toys.moments(inner(whole)), toys.moments(inner(stock)), tolerance)
 
 
-def script(kind=None, enable=False, dtype=torch.float32):
+def script(kind=None, enable=False, dtype=torch.float32, overlap=None):
     def main(argv):
         if enable:
             hostadam.deepspeed.enable()
@@ -90,6 +90,8 @@ def script(kind=None, enable=False, dtype=torch.float32):
             train_dataset=samples_for(None),
             optimizer_cls_and_kwargs=kind and (kind, {}),
         )
+        if overlap is not None:
+            hostadam.overlap(trainer, **overlap)
         trainer.train(args.resume_from_checkpoint)
         return trainer
 
@@ -121,6 +123,32 @@ def test_accelerates_substitution(folder, zero2_with_no_optimizer, run):
     check(folder, run, script(), zero2_with_no_optimizer, 1e-4)
 
 
+def shard_on_the_cpu_too(monkeypatch):
+    if not HAS_GPU:
+        # With use_cpu, Trainer would silently run DDP.
+        backend = ("gloo", DistributedType.MULTI_GPU)
+        monkeypatch.setattr(PartialState, "_prepare_backend", lambda *_, **__: backend)
+        monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+
+
+@pytest.mark.parametrize("shards", [False, True])
+def test_overlap(monkeypatch, folder, shards):
+    arguments = ON_THIS_DEVICE
+    if shards:
+        shard_on_the_cpu_too(monkeypatch)
+        arguments = ["--fsdp", "full_shard auto_wrap", "--fsdp_config", '{"version": 2}']
+    arguments = [*arguments, "--gradient_accumulation_steps=2"]
+    copies = 1 if shards else dist.get_world_size()
+    check(folder, script(hostadam.AdamW, overlap={}), script(), arguments, 1e-4, copies)
+
+
+def test_overlap_refuses_deepspeed(folder, zero2_with_no_optimizer):
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        script(hostadam.AdamW, overlap={})(
+            [*ARGUMENTS, *zero2_with_no_optimizer, "--output_dir", str(folder)]
+        )
+
+
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
 def test_the_fsdp_example(monkeypatch, folder, version, state_dict_type):
@@ -128,11 +156,7 @@ def test_the_fsdp_example(monkeypatch, folder, version, state_dict_type):
         pytest.skip("FSDP1 does not shard on one rank; see the limits in docs/frameworks.md")
     if (version, state_dict_type) == (1, "FULL_STATE_DICT"):
         skip_where_fsdp1_cannot_offload_a_full_model()
-    if not HAS_GPU:
-        # With use_cpu, Trainer would silently run DDP.
-        backend = ("gloo", DistributedType.MULTI_GPU)
-        monkeypatch.setattr(PartialState, "_prepare_backend", lambda *_, **__: backend)
-        monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+    shard_on_the_cpu_too(monkeypatch)
     config = {"version": version, "state_dict_type": state_dict_type, "sync_module_states": False}
     arguments = ["--fsdp", "full_shard auto_wrap", "--bf16", "--fsdp_config", json.dumps(config)]
     check(folder, trainer_fsdp.main, script(dtype=torch.bfloat16), arguments, 0.03)

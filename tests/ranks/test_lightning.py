@@ -74,9 +74,11 @@ class Task(Bare):
         return [self.bare_optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def fit(make_optimizer, setup, steps, resume=None, save=None):
+def fit(make_optimizer, setup, steps, resume=None, save=None, overlap=False):
     task = Task(make_optimizer)
     trainer = lightning.Trainer(max_steps=steps, **{"gradient_clip_val": 0.5, **QUIET, **setup()})
+    if overlap:
+        hostadam.overlap(trainer)
     trainer.fit(task, ckpt_path=resume)
     if save:
         trainer.save_checkpoint(save)
@@ -192,3 +194,15 @@ def test_the_lora_example(monkeypatch):
     assert_near([trainer.callback_metrics["loss"]], [stock_trainer.callback_metrics["loss"]], 0.002)
     assert_near(toys.moments(ours), toys.moments(stock), 0.02)
     dist.barrier()
+
+
+@pytest.mark.parametrize("name", ["ddp", "16-mixed"])
+def test_overlap_on_several_ranks(name):
+    ours, plain = (fit(hostadam.AdamW, SETUPS[name][0], 5, overlap=on) for on in (True, False))
+    assert_same(ours.losses, plain.losses)
+    assert_same(toys.moments(ours.bare_optimizer), toys.moments(plain.bare_optimizer))
+
+
+def test_overlap_refuses_deepspeed():
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        fit(hostadam.AdamW, SETUPS["deepspeed_stage_2"][0], 1, overlap=True)

@@ -254,3 +254,43 @@ def test_zero_redundancy_clips_globally_and_resumes(dtype):
     on_meta.load_state_dict(state)
     assert not on_meta.state
     assert {state["exp_avg"].device.type for state in on_meta.optim.state.values()} == {"cpu"}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["ddp", "fsdp2", "fsdp2-offload", "fsdp2-replicas"])
+@pytest.mark.parametrize("early", [False, True])
+def test_overlap_acts_on_reduced_gradients(name, dtype, early):
+    # Accumulation in bf16 rounds, where overlap sums in fp32.
+    micro_batches = 2 if dtype == torch.float32 else 1
+
+    def run(overlaps):
+        module, optimizer = start(name, dtype)
+        optimizer.max_grad_norm = None if early else LIMIT
+        if overlaps:
+            optimizer.overlap(module, micro_batches=micro_batches if early else None)
+        losses = []
+        for step in range(5):
+            for part in range(micro_batches):
+                losses.append(toys.loss_at(module, 100 * dist.get_rank() + 2 * step + part, dtype))
+                losses[-1].backward()
+            optimizer.step()
+            module.zero_grad(set_to_none=step != 2)
+        parked = optimizer.stats()["host_bytes"]["gradients"]
+        assert (parked > 0) == (overlaps and name != "ddp")
+        return [*losses, *toys.moments(optimizer)]
+
+    if name == "ddp" and early:
+        with pytest.raises(ValueError, match="as under DDP"):
+            run(True)
+    else:
+        assert_same(run(True), run(False))
+
+
+def test_overlap_refuses_fsdp1_and_the_inside_of_ddp():
+    module, optimizer = start("fsdp1")
+    with pytest.raises(ValueError, match="use FSDP2"):
+        optimizer.overlap(module)
+    module, optimizer = start("ddp")
+    optimizer.overlap(module.module)
+    with pytest.raises(RuntimeError, match=r"give overlap\(\) the wrapped model"):
+        toys.loss_at(module, 0).backward()

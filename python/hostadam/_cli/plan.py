@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--sharding", type=_choice, choices=sizing.SHARDINGS, default="ddp", help="fsdp is FSDP2"
     )
     parser.add_argument("--accumulate", action="store_true", help="several micro-batches a step")
+    parser.add_argument("--overlap", action="store_true", help="with opt.overlap(model)")
     parser.add_argument("--json", action="store_true")
 
 
@@ -59,7 +60,7 @@ def count_parameters(name: str) -> int:
 
 def plan(args: argparse.Namespace) -> dict[str, Any]:
     params = args.params or count_parameters(args.model)
-    job = sizing.Job(params, args.dtype, args.gpus, args.sharding, args.accumulate)
+    job = sizing.Job(params, args.dtype, args.gpus, args.sharding, args.accumulate, args.overlap)
     host_memory = args.host_memory or min(r.free_bytes for r in memory.rooms() if r.is_shared)
     options = []
     for option in sizing.options(job):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from hostadam import _moments
+from hostadam._overlap.settings import BYTES_IN_FLIGHT
 
 SHARDINGS = ("ddp", "fsdp", "zero1", "zero2", "zero3")
 WEIGHT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -18,6 +19,7 @@ class Job(NamedTuple):
     gpus: int
     sharding: str
     accumulates: bool
+    overlaps: bool
 
 
 class Option(NamedTuple):
@@ -43,6 +45,8 @@ def options(job: Job) -> list[Option]:
         "zero2": (1, share, share),
     }.get(job.sharding, (share, share, share))
     is_zero = job.sharding.startswith("zero")
+    if is_zero and job.overlaps:
+        raise ValueError("overlap is not possible under DeepSpeed; use ddp or fsdp")
 
     def option(name: str, on_gpu: float, on_host: float, use: str, fixed: int = 0) -> Option:
         host_bytes = round(on_host * job.params * state * job.gpus) + fixed
@@ -71,5 +75,12 @@ def options(job: Job) -> list[Option]:
             use = f'hostadam.AdamW(model.parameters(), state_dtype="{name}")'
             on_host = moments + _PRECISION_BYTES[job.dtype]
             ring = RING_BYTES * job.gpus
-            found.append(option(title, width * (weights + grads), on_host, use, ring))
+            on_gpu = width * grads
+            if job.overlaps:
+                use += " and opt.overlap(model)"
+                # DDP's buckets keep the gradients on the GPU.
+                if job.gpus == 1 or job.sharding == "fsdp":
+                    on_gpu = min(on_gpu, BYTES_IN_FLIGHT / job.params)
+                    on_host += 4 if job.accumulates else width
+            found.append(option(title, width * weights + on_gpu, on_host, use, ring))
     return found
