@@ -20,32 +20,44 @@ if(HOSTADAM_KERNEL_ONLY)
   return()
 endif()
 
-add_library(hostadam STATIC
+add_library(hostadam_core STATIC
   cuda/driver.cpp cuda/link.cpp cuda/resources.cpp cuda/staging_ring.cpp
   engine/engine.cpp engine/job.cpp engine/job_queue.cpp engine/pipeline.cpp engine/work_list.cpp
   host/thread_team.cpp
   memory/pool.cpp memory/slab.cpp)
-target_include_directories(hostadam PRIVATE .)
-target_link_libraries(hostadam
+target_include_directories(hostadam_core PRIVATE .)
+target_link_libraries(hostadam_core
   PUBLIC hostadam_kernel
   PRIVATE TBB::tbb cuda_headers Threads::Threads ${CMAKE_DL_LIBS})
 
-if(SKBUILD)
-  pybind11_add_module(_core NO_EXTRAS python/background.cpp python/batch.cpp python/module.cpp python/tensor_view.cpp)
-  target_include_directories(_core PRIVATE .)
-  target_link_libraries(_core PRIVATE hostadam dlpack_headers)
-  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
-  install(TARGETS _core LIBRARY DESTINATION hostadam)
+# For tests and benchmarks, which also reach past the public headers.
+add_library(hostadam_internals INTERFACE)
+target_include_directories(hostadam_internals INTERFACE .)
+target_link_libraries(hostadam_internals INTERFACE hostadam_core TBB::tbb cuda_headers)
 
-  # oneTBB travels in the wheel, unmodified, with the notices that its binaries came with.
-  get_target_property(tbb_library TBB::tbb LOCATION_RELEASE)
-  file(REAL_PATH "${tbb_library}" tbb_library)
-  install(FILES "${tbb_library}" DESTINATION hostadam/lib RENAME libtbb.so.12)
-  cmake_path(GET tbb_library PARENT_PATH tbb_libdir)
-  file(GLOB tbb_notices
-    "${tbb_libdir}/python*/site-packages/tbb-*.dist-info/LICENSE.txt"
-    "${tbb_libdir}/../share/doc/tbb/licensing/*"
-    "${tbb_libdir}/../../share/doc/libtbb12/copyright")
-  install(FILES ${tbb_notices} DESTINATION hostadam/lib/tbb-licence)
+# What users link. It is shared, so that they need none of its dependencies' packages.
+add_library(hostadam SHARED $<TARGET_OBJECTS:hostadam_core> $<TARGET_OBJECTS:hostadam_kernel>)
+add_library(hostadam::hostadam ALIAS hostadam)
+target_compile_features(hostadam PUBLIC cxx_std_20)
+target_include_directories(hostadam PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+target_link_libraries(hostadam PRIVATE "$<BUILD_INTERFACE:TBB::tbb;Threads::Threads;${CMAKE_DL_LIBS}>")
+# Its fork handlers cannot be taken back, so it is never unloaded.
+target_link_options(hostadam PRIVATE LINKER:-z,nodelete)
+set_target_properties(hostadam PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+
+if(HOSTADAM_LIBTORCH)
+  add_library(hostadam_libtorch STATIC libtorch/optimizer.cpp libtorch/state.cpp)
+  add_library(hostadam::libtorch ALIAS hostadam_libtorch)
+  set_target_properties(hostadam_libtorch PROPERTIES EXPORT_NAME libtorch)
+  target_include_directories(hostadam_libtorch PRIVATE .)
+  target_link_libraries(hostadam_libtorch PUBLIC hostadam hostadam::torch)
+endif()
+
+if(SKBUILD)
+  pybind11_add_module(_core NO_EXTRAS
+    python/background.cpp python/batch.cpp python/module.cpp python/tensor_view.cpp)
+  target_include_directories(_core PRIVATE .)
+  target_link_libraries(_core PRIVATE hostadam_core dlpack_headers)
+  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 endif()

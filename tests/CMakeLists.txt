@@ -22,11 +22,22 @@ add_executable(host_tests
   cpp/chunk_plan_test.cpp cpp/engine_test.cpp cpp/pool_test.cpp cpp/thread_team_test.cpp)
 add_executable(cuda_tests cpp/background_test.cpp cpp/driver_contract_test.cpp cpp/pipeline_test.cpp)
 foreach(target host_tests cuda_tests)
-  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
-  target_link_libraries(${target} PRIVATE hostadam test_reference TBB::tbb cuda_headers)
+  target_link_libraries(${target} PRIVATE hostadam_internals test_reference)
 endforeach()
 add_test(NAME host COMMAND host_tests)
 # Run by hand, without this variable, cuda_tests takes the real driver.
 add_test(NAME cuda_on_the_double COMMAND cuda_tests)
 set_tests_properties(cuda_on_the_double PROPERTIES
   ENVIRONMENT "HOSTADAM_CUDA_DRIVER=$<TARGET_FILE:driver_double>")
+
+if(HOSTADAM_LIBTORCH)
+  add_executable(libtorch_tests cpp/libtorch_test.cpp)
+  target_compile_definitions(libtorch_tests PRIVATE
+    FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/python/fixtures")
+  target_compile_options(libtorch_tests PRIVATE -O0)
+  target_link_libraries(libtorch_tests PRIVATE
+    hostadam_libtorch driver_double cuda_headers GTest::gtest_main)
+  add_test(NAME libtorch COMMAND libtorch_tests)
+  set_tests_properties(libtorch PROPERTIES
+    ENVIRONMENT "HOSTADAM_CUDA_DRIVER=$<TARGET_FILE:driver_double>")
+endif()

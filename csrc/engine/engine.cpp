@@ -38,7 +38,8 @@ StepSeconds& StepSeconds::operator+=(const StepSeconds& other) {
 
 struct Engine::Parts {
   explicit Parts(const EngineConfig& config)
-      : team(config.num_threads, config.cpus),
+      : kernel(config.isa.empty() ? Kernel() : Kernel(config.isa)),
+        team(config.num_threads, config.cpus),
         pipeline(kernel, team, config),
         queue(std::bind_front(&Parts::run, this)) {}
 

@@ -11,6 +11,7 @@
 #include "hostadam/kernel.h"
 #include "hostadam/pool.h"
 
+#pragma GCC visibility push(default)
 namespace hostadam {
 
 /// Where a weight and its gradient live. State is always on the host.
@@ -75,6 +76,8 @@ struct EngineConfig {
   std::vector<int> cpus{};  // NOLINT(readability-redundant-member-init): may be left out
   /// Where the ring goes, if not negative.
   int numa_node = -1;
+  /// One of Kernel::available(); empty means the default Kernel's.
+  std::string isa{};  // NOLINT(readability-redundant-member-init): may be left out
 };
 
 /// How the thread that led a step spent it. The copies that overlap the update do not show.
@@ -138,3 +141,4 @@ class Engine {
 void notify_exit();
 
 }  // namespace hostadam
+#pragma GCC visibility pop

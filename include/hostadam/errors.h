@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#pragma GCC visibility push(default)
 namespace hostadam {
 
 // Bad arguments are reported as std::invalid_argument, before anything is written.
@@ -25,3 +26,4 @@ class PartialStep : public std::runtime_error {
 };
 
 }  // namespace hostadam
+#pragma GCC visibility pop

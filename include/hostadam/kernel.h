@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace hostadam {
 
 enum class DType : std::uint8_t { Float32, BFloat16, Float16 };
@@ -127,3 +128,4 @@ class Kernel {
 };
 
 }  // namespace hostadam
+#pragma GCC visibility pop

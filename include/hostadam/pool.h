@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace hostadam {
 
 class Slab;
@@ -36,3 +37,4 @@ std::vector<Block> allocate_blocks(std::span<const std::size_t> sizes_bytes, int
 bool is_pooled(const void* address);
 
 }  // namespace hostadam
+#pragma GCC visibility pop

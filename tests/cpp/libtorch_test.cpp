@@ -1,0 +1,289 @@
+#include "hostadam/libtorch.h"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <gtest/gtest.h>
+#include <torch/optim/schedulers/step_lr.h>
+#include <torch/serialize.h>
+#include <torch/utils.h>
+
+#include <cmath>
+#include <sstream>
+
+#include "../driver_double/control.h"
+#include "hostadam/errors.h"
+
+namespace hostadam::testing {
+namespace {
+
+namespace optim = torch::optim;
+using at::Tensor;
+using libtorch::ParamState;
+
+template <class State = ParamState>
+State& state_of(optim::Optimizer& optimizer, const Tensor& param) {
+  return dynamic_cast<State&>(*optimizer.state().at(param.unsafeGetTensorImpl()));
+}
+
+Tensor precise(const Tensor& param, const ParamState& state) {
+  if (state.arrays.contains("master")) return state.arrays.at("master");
+  const Tensor wide = param.detach().to(at::kFloat).contiguous();
+  if (!state.arrays.contains("remainder")) return wide;
+  return (wide.view(at::kInt) + state.arrays.at("remainder").to(at::kInt)).view(at::kFloat);
+}
+
+/// Dense, transposed, with gaps, a scalar and empty.
+std::vector<Tensor> awkward_params(at::ScalarType dtype) {
+  torch::manual_seed(0);
+  const auto random = [&](at::IntArrayRef shape) { return at::randn(shape).to(dtype); };
+  return {random({70001}), random({33, 7}).t(), random({9, 12}).slice(1, 0, 12, 2), random({}),
+          random({0})};
+}
+
+void give_grads(const std::vector<Tensor>& params, int seed) {
+  torch::manual_seed(seed);
+  for (const Tensor& param : params) {
+    param.mutable_grad() = at::randn(param.sizes()).to(at::kBFloat16).to(param.scalar_type());
+  }
+}
+
+void train(optim::Optimizer& optimizer, const std::vector<Tensor>& params, int first, int last) {
+  for (int step = first; step < last; ++step) {
+    give_grads(params, step);
+    optimizer.step();
+  }
+}
+
+std::string saved(const optim::Optimizer& optimizer) {
+  std::stringstream stream;
+  torch::save(optimizer, stream);
+  return stream.str();
+}
+
+void load(optim::Optimizer& optimizer, const std::string& bytes) {
+  torch::load(optimizer, bytes.data(), bytes.size());
+}
+
+std::vector<Tensor> widened(const std::vector<Tensor>& params) {
+  std::vector<Tensor> copies;
+  copies.reserve(params.size());
+  for (const Tensor& param : params) copies.push_back(param.to(at::kFloat, false, true));
+  return copies;
+}
+
+void expect_equal(const std::vector<Tensor>& a, const std::vector<Tensor>& b) {
+  for (std::size_t i = 0; i < a.size(); ++i) EXPECT_TRUE(at::equal(a[i], b[i])) << i;
+}
+
+template <class TorchState>
+void expect_follows(optim::Optimizer& ours, const std::vector<Tensor>& params,
+                    optim::Optimizer& theirs, const std::vector<Tensor>& copies) {
+  for (std::size_t i = 0; i < params.size(); ++i) {
+    SCOPED_TRACE(i);
+    const ParamState& state = state_of(ours, params[i]);
+    const auto& reference = state_of<TorchState>(theirs, copies[i]);
+    EXPECT_EQ(state.step, reference.step());
+    // Eight fp32 roundings a step, of terms of about 4.
+    const double error = 8 * 0x1p-24 * static_cast<double>(state.step);
+    EXPECT_TRUE(at::allclose(precise(params[i], state), copies[i], error, 4 * error));
+    EXPECT_TRUE(at::allclose(params[i].to(at::kFloat), copies[i], 0x1p-8, 4 * error));
+    EXPECT_TRUE(at::allclose(state.arrays.at("exp_avg"), reference.exp_avg(), error, 4 * error));
+    EXPECT_TRUE(at::allclose(state.arrays.at("exp_avg_sq"), reference.exp_avg_sq(), error, 1e-8));
+    if (!reference.max_exp_avg_sq().defined()) continue;
+    EXPECT_TRUE(
+        at::allclose(state.arrays.at("max_exp_avg_sq"), reference.max_exp_avg_sq(), error, 1e-8));
+  }
+}
+
+template <class Ours, class Theirs, class TorchOptions, class TorchState>
+void compare_with_libtorch() {
+  for (const auto dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    const auto params = awkward_params(dtype);
+    const auto copies = widened(params);
+    const auto groups = [](const std::vector<Tensor>& all) {
+      const auto other = TorchOptions(0.03).amsgrad(true).betas({0.5, 0.6}).weight_decay(0.2);
+      return std::vector<optim::OptimizerParamGroup>{
+          std::vector{all[0], all[1]},
+          {{all[2], all[3], all[4]}, std::make_unique<TorchOptions>(other)}};
+    };
+    Ours ours(groups(params), TorchOptions(0.01).weight_decay(0.1));
+    Theirs theirs(groups(copies), TorchOptions(0.01).weight_decay(0.1));
+    optim::StepLR our_schedule(ours, 2, 0.5);
+    optim::StepLR their_schedule(theirs, 2, 0.5);
+    for (int step = 0; step < 8; ++step) {
+      give_grads(params, step);
+      for (std::size_t i = 0; i < params.size(); ++i) {
+        if (i == 1 && step % 3 == 1) params[i].mutable_grad().reset();
+        const Tensor& grad = params[i].grad();
+        copies[i].mutable_grad() = grad.defined() ? grad.to(at::kFloat, false, true) : grad;
+      }
+      ours.step();
+      theirs.step();
+      our_schedule.step();
+      their_schedule.step();
+    }
+    expect_follows<TorchState>(ours, params, theirs, copies);
+  }
+}
+
+TEST(Libtorch, AdamFollowsLibtorchs) {
+  compare_with_libtorch<libtorch::Adam, optim::Adam, optim::AdamOptions, optim::AdamParamState>();
+}
+
+TEST(Libtorch, AdamWFollowsLibtorchs) {
+  compare_with_libtorch<libtorch::AdamW, optim::AdamW, optim::AdamWOptions,
+                        optim::AdamWParamState>();
+}
+
+TEST(Libtorch, ClipsAndSkipsANonFiniteNorm) {
+  const auto params = awkward_params(at::kFloat);
+  const auto copies = widened(params);
+  libtorch::AdamW ours(params, {}, {.max_grad_norm = 0.5});
+  optim::AdamW theirs(copies);
+  give_grads(params, 0);
+  params[2].grad()[0][0] = NAN;
+  ours.step();
+  EXPECT_EQ(ours.skipped_steps(), 1);
+
+  train(ours, params, 1, 2);
+  give_grads(copies, 1);
+  double squares = 0;
+  for (const Tensor& copy : copies)
+    squares += copy.grad().to(at::kDouble).square().sum().item<double>();
+  for (const Tensor& copy : copies) copy.grad().mul_(0.5 / std::sqrt(squares));
+  theirs.step();
+  EXPECT_NEAR(ours.grad_norm().value_or(0), std::sqrt(squares), 1e-9);
+  expect_follows<optim::AdamWParamState>(ours, params, theirs, copies);
+}
+
+TEST(Libtorch, ResumesToTheSameBitsAndConvertsBetweenFormats) {
+  const std::vector formats{StateDType::Float32, StateDType::BFloat16, StateDType::Int8};
+  for (const StateDType format : formats) {
+    const auto whole = awkward_params(at::kBFloat16);
+    libtorch::AdamW first(whole, optim::AdamWOptions(0.01).amsgrad(true), {.state_dtype = format});
+    train(first, whole, 0, 3);
+    const std::string checkpoint = saved(first);
+    const auto halfway = widened(whole);
+    train(first, whole, 3, 6);
+
+    for (const StateDType other : formats) {
+      const auto resumed = awkward_params(at::kBFloat16);
+      for (std::size_t i = 0; i < resumed.size(); ++i) resumed[i].copy_(halfway[i]);
+      libtorch::AdamW second(resumed, {}, {.state_dtype = other});
+      load(second, checkpoint);
+      train(second, resumed, 3, 6);
+      if (other == format) expect_equal(resumed, whole);
+      for (std::size_t i = 0; i < whole.size(); ++i) {
+        EXPECT_TRUE(at::allclose(precise(resumed[i], state_of(second, resumed[i])),
+                                 precise(whole[i], state_of(first, whole[i])), 0, 0.005));
+      }
+    }
+  }
+}
+
+TEST(Libtorch, ExchangesCheckpointsWithLibtorchsOwnClass) {
+  const auto copies = awkward_params(at::kFloat);
+  optim::AdamW theirs(copies, 0.02);
+  train(theirs, copies, 0, 3);
+  const auto params = widened(copies);
+  libtorch::AdamW ours(params);
+  load(ours, saved(theirs));
+  train(ours, params, 3, 5);
+  train(theirs, copies, 3, 5);
+  expect_follows<optim::AdamWParamState>(ours, params, theirs, copies);
+  load(theirs, saved(ours));
+  train(ours, params, 5, 6);
+  train(theirs, copies, 5, 6);
+  expect_follows<optim::AdamWParamState>(ours, params, theirs, copies);
+}
+
+TEST(Libtorch, OpensAnArchiveOfFormat1) {
+  const auto run = [](const auto& start) {
+    const Tensor param = at::linspace(-1, 1, 40).to(at::kBFloat16);
+    param.mutable_grad() = param.flip(0);
+    libtorch::AdamW optimizer({param}, 0.1, {.state_dtype = StateDType::Int8});
+    start(optimizer);
+    return state_of(optimizer, param);
+  };
+  const ParamState stepped = run([](auto& optimizer) {
+    optimizer.step();
+  });
+  const ParamState loaded =
+      run([](auto& optimizer) { torch::load(optimizer, FIXTURES "/format_1_libtorch.pt"); });
+  EXPECT_EQ(loaded.step, 1);
+  EXPECT_EQ(loaded.arrays.size(), 4U);
+  for (const auto& [key, value] : stepped.arrays)
+    EXPECT_TRUE(at::equal(loaded.arrays.at(key), value)) << key;
+}
+
+template <class Action>
+void expect_error(const char* part, const Action& action) {
+  try {
+    action();
+    ADD_FAILURE() << "no error about " << part;
+  } catch (const std::exception& error) {
+    EXPECT_NE(std::string(error.what()).find(part), std::string::npos) << error.what();
+  }
+}
+
+TEST(Libtorch, BadInputIsNamedAndChangesNothing) {
+  const std::vector params{at::ones({4}), at::ones({3})};
+  expect_error("betas[1]", [&] { libtorch::AdamW(params, optim::AdamWOptions().betas({0, 1})); });
+  libtorch::AdamW ours(params, 0.1);
+  train(ours, params, 0, 1);
+  const auto before = widened(params);
+  for (const Tensor& bad : {at::ones({3}).to_sparse(), at::ones({3}, at::kDouble), at::ones({2})}) {
+    params[1].mutable_grad() = bad;
+    expect_error("parameter 1 of group 0", [&] { ours.step(); });
+  }
+
+  const std::vector others{at::ones({4}), at::ones({5})};
+  libtorch::AdamW other(others, 0.7);
+  train(other, others, 0, 2);
+  const std::string checkpoint = saved(other);
+  expect_error("parameter 1 of group 0 has shape [5], not [3]", [&] { load(ours, checkpoint); });
+  expect_error("zip", [&] { load(ours, checkpoint.substr(0, checkpoint.size() / 2)); });
+  expect_equal(params, before);
+  EXPECT_EQ(state_of(ours, params[0]).step, 1);
+  EXPECT_EQ(ours.param_groups()[0].options().get_lr(), 0.1);
+}
+
+/// A CUDA tensor on the driver's test double, whose bytes are those of `host`.
+Tensor on_the_double(const Tensor& host) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  auto* address = reinterpret_cast<void*>(double_adopt(host.data_ptr(), host.nbytes(), 0));
+  c10::Storage storage({}, static_cast<std::int64_t>(host.nbytes()),
+                       c10::DataPtr(address, c10::Device(c10::kCUDA, 0)));
+  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CUDA), host.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(host.sizes());
+  return tensor;
+}
+
+TEST(Libtorch, CudaTensorsTakeThePipelineAfterTheirStream) {
+  struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
+    void synchronizeStream(const c10::Stream& /*stream*/) const override { ++waits; }
+    mutable int waits = 0;
+  };
+  static const Guard guard;
+  const c10::impl::DeviceGuardImplRegistrar registrar(c10::kCUDA, &guard);
+
+  const Tensor twin = at::randn({400000}).to(at::kBFloat16);
+  const Tensor bytes = twin.clone();
+  twin.mutable_grad() = at::randn_like(twin);
+  const Tensor param = on_the_double(bytes);
+  param.mutable_grad() = on_the_double(twin.grad());
+  libtorch::AdamW on_host({twin}, 0.1);
+  libtorch::AdamW on_device({param}, 0.1);
+  on_host.step();
+  on_device.step();
+  EXPECT_TRUE(at::equal(bytes, twin));
+  EXPECT_EQ(guard.waits, 1);
+
+  double_fail("cuMemcpyHtoDAsync_v2", 2, CUDA_ERROR_ILLEGAL_ADDRESS);
+  EXPECT_THROW(on_device.step(), PartialStep);
+  expect_error("load a checkpoint", [&] { on_device.step(); });
+  expect_error("load a checkpoint", [&] { saved(on_device); });
+}
+
+}  // namespace
+}  // namespace hostadam::testing
