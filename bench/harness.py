@@ -15,6 +15,7 @@ from pathlib import Path
 # DeepSpeed looks for ninja on PATH.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
 
+BUILD = Path(__file__).parents[1] / "build/native"
 Timings = dict[str, list[float]]
 
 

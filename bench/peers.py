@@ -1,5 +1,6 @@
 """What each peer has to do to give hostadam's result."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,9 @@ from workloads import with_grads
 
 SETTINGS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
 
-OPTIMIZERS: dict[str, Callable[[list[Tensor]], torch.optim.Optimizer]] = {
-    "torch fused": lambda params: torch.optim.AdamW(params, fused=True, **SETTINGS),
-    "DeepSpeedCPUAdam": lambda params: DeepSpeedCPUAdam(params, **SETTINGS),
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "torch fused": functools.partial(torch.optim.AdamW, fused=True, **SETTINGS),
+    "DeepSpeedCPUAdam": functools.partial(DeepSpeedCPUAdam, **SETTINGS),
 }
 
 

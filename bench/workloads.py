@@ -24,6 +24,14 @@ def lora() -> Shapes:
     return pair * 7 * 32
 
 
+def mixture_of_experts() -> Shapes:
+    """64 small experts in each of 8 layers: 1,594 tensors, 226M parameters."""
+    d = 512
+    experts: Shapes = [(256, d), (256, d), (d, 256)]
+    attention: Shapes = [(d,), *[(d, d)] * 4, (d,), (64, d)]
+    return [(16000, d), *(attention + experts * 64) * 8, (16000, d)]
+
+
 def random_tensors(shapes: Shapes, dtype: torch.dtype, seed: int) -> list[Tensor]:
     generator = torch.Generator().manual_seed(seed)
     return [torch.empty(s, dtype=dtype).uniform_(-0.05, 0.05, generator=generator) for s in shapes]

@@ -7,29 +7,39 @@ namespace {
 
 struct Avx2 {
   using Arch = xsimd::avx2;
+  using Halves = xsimd::batch<std::uint16_t, Arch>;
+  using Pair = std::array<xsimd::batch<float, Arch>, 2>;
 
-  static __m128i load(const std::uint16_t* data) {
-    return _mm_loadu_si128(reinterpret_cast<const __m128i*>(data));
-  }
-  static void store(std::uint16_t* data, __m128i halves) {
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(data), halves);
+  /// Unpacking and packing work within each 128 bits, which this makes up for.
+  static __m256i swap_middle(__m256i quarters) { return _mm256_permute4x64_epi64(quarters, 0xd8); }
+  static Pair unpack(__m256i low, __m256i high) {
+    return {_mm256_castsi256_ps(_mm256_unpacklo_epi16(low, high)),
+            _mm256_castsi256_ps(_mm256_unpackhi_epi16(low, high))};
   }
 
-  static xsimd::batch<std::uint32_t, Arch> load_u8(const std::uint8_t* data) {
-    return _mm256_cvtepu8_epi32(_mm_loadu_si64(data));
+  static Pair widen(__m256i high) { return unpack(_mm256_setzero_si256(), swap_middle(high)); }
+  static Pair join(__m256i low, __m256i high) {
+    return unpack(swap_middle(low), swap_middle(high));
   }
-  static void store_u8(std::uint8_t* data, __m256i bytes) {
-    const __m128i halves =
-        _mm_packus_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
-    _mm_storeu_si64(data, _mm_packus_epi16(halves, halves));
-  }
-  static xsimd::batch<std::uint32_t, Arch> load_u16(const std::uint16_t* data) {
-    return _mm256_cvtepu16_epi32(load(data));
-  }
-  static void store_u16(std::uint16_t* data, __m256i bits) {
+  static Halves low_halves(__m256i a, __m256i b) {
     // The pack saturates, so the upper halves are cleared first.
-    const __m256i low = _mm256_and_si256(bits, _mm256_set1_epi32(0xffff));
-    store(data, _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+    const __m256i mask = _mm256_set1_epi32(0xffff);
+    return swap_middle(_mm256_packus_epi32(_mm256_and_si256(a, mask), _mm256_and_si256(b, mask)));
+  }
+  static Halves high_halves(__m256i a, __m256i b) {
+    return swap_middle(_mm256_packus_epi32(_mm256_srli_epi32(a, 16), _mm256_srli_epi32(b, 16)));
+  }
+
+  static __m128i load(const void* data) {
+    return _mm_loadu_si128(static_cast<const __m128i*>(data));
+  }
+  static void store(void* data, __m128i narrow) {
+    _mm_storeu_si128(static_cast<__m128i*>(data), narrow);
+  }
+  static Halves load_u8(const std::uint8_t* data) { return _mm256_cvtepu8_epi16(load(data)); }
+  static void store_u8(std::uint8_t* data, __m256i bytes) {
+    store(data,
+          _mm_packus_epi16(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
   }
   static xsimd::batch<float, Arch> load_f16(const std::uint16_t* data) {
     return _mm256_cvtph_ps(load(data));

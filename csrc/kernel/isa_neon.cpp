@@ -7,22 +7,23 @@ namespace {
 
 struct Neon {
   using Arch = xsimd::neon64;
+  using Halves = xsimd::batch<std::uint16_t, Arch>;
+  using Pair = std::array<xsimd::batch<float, Arch>, 2>;
 
-  static xsimd::batch<std::uint32_t, Arch> load_u8(const std::uint8_t* data) {
-    std::uint32_t word = 0;
-    __builtin_memcpy(&word, data, sizeof(word));
-    return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word))));
+  static Pair widen(uint16x8_t high) { return join(vdupq_n_u16(0), high); }
+  static Pair join(uint16x8_t low, uint16x8_t high) {
+    return {vreinterpretq_f32_u16(vzip1q_u16(low, high)),
+            vreinterpretq_f32_u16(vzip2q_u16(low, high))};
   }
-  static void store_u8(std::uint8_t* data, uint32x4_t bytes) {
-    const uint16x4_t halves = vmovn_u32(bytes);
-    const std::uint32_t word =
-        vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves))), 0);
-    __builtin_memcpy(data, &word, sizeof(word));
+  static Halves low_halves(uint32x4_t a, uint32x4_t b) {
+    return vuzp1q_u16(vreinterpretq_u16_u32(a), vreinterpretq_u16_u32(b));
   }
-  static xsimd::batch<std::uint32_t, Arch> load_u16(const std::uint16_t* data) {
-    return vmovl_u16(vld1_u16(data));
+  static Halves high_halves(uint32x4_t a, uint32x4_t b) {
+    return vuzp2q_u16(vreinterpretq_u16_u32(a), vreinterpretq_u16_u32(b));
   }
-  static void store_u16(std::uint16_t* data, uint32x4_t bits) { vst1_u16(data, vmovn_u32(bits)); }
+
+  static Halves load_u8(const std::uint8_t* data) { return vmovl_u8(vld1_u8(data)); }
+  static void store_u8(std::uint8_t* data, uint16x8_t bytes) { vst1_u8(data, vmovn_u16(bytes)); }
   static xsimd::batch<float, Arch> load_f16(const std::uint16_t* data) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(data)));
   }

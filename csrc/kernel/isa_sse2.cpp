@@ -9,25 +9,27 @@ struct Sse2 {
   using Arch = xsimd::sse2;
   using Ints = xsimd::batch<std::int32_t, Arch>;
   using Reals = xsimd::batch<float, Arch>;
+  using Halves = xsimd::batch<std::uint16_t, Arch>;
+  using Pair = std::array<xsimd::batch<float, Arch>, 2>;
 
-  static xsimd::batch<std::uint32_t, Arch> load_u8(const std::uint8_t* data) {
-    int word = 0;
-    __builtin_memcpy(&word, data, sizeof(word));
-    const __m128i zero = _mm_setzero_si128();
-    return _mm_unpacklo_epi16(_mm_unpacklo_epi8(_mm_cvtsi32_si128(word), zero), zero);
+  static Pair widen(__m128i high) { return join(_mm_setzero_si128(), high); }
+  static Pair join(__m128i low, __m128i high) {
+    return {_mm_castsi128_ps(_mm_unpacklo_epi16(low, high)),
+            _mm_castsi128_ps(_mm_unpackhi_epi16(low, high))};
+  }
+  static Halves low_halves(__m128i a, __m128i b) {
+    return high_halves(_mm_slli_epi32(a, 16), _mm_slli_epi32(b, 16));
+  }
+  static Halves high_halves(__m128i a, __m128i b) {
+    // The pack saturates as signed, so the halves are sign-extended first.
+    return _mm_packs_epi32(_mm_srai_epi32(a, 16), _mm_srai_epi32(b, 16));
+  }
+
+  static Halves load_u8(const std::uint8_t* data) {
+    return _mm_unpacklo_epi8(_mm_loadu_si64(data), _mm_setzero_si128());
   }
   static void store_u8(std::uint8_t* data, __m128i bytes) {
-    const __m128i halves = _mm_packs_epi32(bytes, bytes);
-    const int word = _mm_cvtsi128_si32(_mm_packus_epi16(halves, halves));
-    __builtin_memcpy(data, &word, sizeof(word));
-  }
-  static xsimd::batch<std::uint32_t, Arch> load_u16(const std::uint16_t* data) {
-    return _mm_unpacklo_epi16(_mm_loadu_si64(data), _mm_setzero_si128());
-  }
-  static void store_u16(std::uint16_t* data, __m128i bits) {
-    // The pack saturates as signed, so the lower halves are sign-extended first.
-    const __m128i low = _mm_srai_epi32(_mm_slli_epi32(bits, 16), 16);
-    _mm_storeu_si64(data, _mm_packs_epi32(low, low));
+    _mm_storeu_si64(data, _mm_packus_epi16(bytes, bytes));
   }
 
   // fp16 in software. No fp32 subnormal arises on the way, so flushing them changes nothing.
@@ -36,7 +38,7 @@ struct Sse2 {
   static constexpr int kHalfInfinity = 0x7c00;
 
   static Reals load_f16(const std::uint16_t* data) {
-    const auto half = xsimd::bitwise_cast<std::int32_t>(load_u16(data));
+    const Ints half = _mm_unpacklo_epi16(_mm_loadu_si64(data), _mm_setzero_si128());
     const Ints magnitude = half & Ints(0x7fff);
     const Ints normal = (magnitude << kDroppedBits) + kRebias;
     const auto subnormal = xsimd::bitwise_cast<std::int32_t>(xsimd::to_float(magnitude) * 0x1p-24F);
@@ -55,7 +57,7 @@ struct Sse2 {
                               subnormal, xsimd::min(normal, Ints(kHalfInfinity)));
     half = xsimd::select(magnitude > Ints(0x7f800000), Ints(0x7e00), half);
     const Ints sign = (xsimd::bitwise_cast<std::int32_t>(value) >> 16) & Ints(0x8000);
-    store_u16(data, half | sign);
+    _mm_storeu_si64(data, low_halves(half | sign, half));
   }
 };
 

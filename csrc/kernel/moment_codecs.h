@@ -16,12 +16,9 @@
 namespace hostadam {
 
 template <class Isa>
-inline constexpr std::size_t kBlockVectors = kBlockElements / Floats<Isa>::size;
-
-template <class Isa>
 struct MomentBlock {
-  Floats<Isa> first[kBlockVectors<Isa>];
-  Floats<Isa> second[kBlockVectors<Isa>];
+  Pair<Isa> first[kBlockPairs<Isa>];
+  Pair<Isa> second[kBlockPairs<Isa>];
 };
 
 /// 32 bits for each element: the low half rounds the first moment, and the high half the second.
@@ -31,27 +28,27 @@ class CounterNoise {
   CounterNoise(std::size_t position, std::uint32_t key) {
     std::uint32_t lanes[Bits<Isa>::size];
     for (std::size_t k = 0; k < Bits<Isa>::size; ++k) lanes[k] = key + spread(position + k);
-    start_ = Bits<Isa>::load_unaligned(lanes);
+    counter_ = Bits<Isa>::load_unaligned(lanes);
   }
 
   /// The key alone makes an element's noise uniform from step to step. The mixing is only there to
   /// keep neighbours from rounding in a pattern.
-  Bits<Isa> operator()(std::size_t i) const {
-    const Bits<Isa> counter = start_ + Bits<Isa>(spread(i));
-    const Bits<Isa> mixed = (counter ^ (counter >> 16)) * Bits<Isa>(0x7feb352d);
+  Bits<Isa> next() {
+    const Bits<Isa> mixed = (counter_ ^ (counter_ >> 16)) * Bits<Isa>(0x7feb352d);
+    counter_ += Bits<Isa>(spread(Bits<Isa>::size));
     return mixed ^ (mixed >> 15);
   }
 
  private:
   static std::uint32_t spread(std::size_t i) { return static_cast<std::uint32_t>(i) * 0x9e3779b1U; }
 
-  Bits<Isa> start_;
+  Bits<Isa> counter_;
 };
 
 /// Half a unit for both moments, which makes truncation round to nearest.
 template <class Isa>
 struct NoNoise {
-  Bits<Isa> operator()(std::size_t /*i*/) const { return Bits<Isa>(0x80008000); }
+  Bits<Isa> next() { return Bits<Isa>(0x80008000); }
 };
 
 template <class Isa, class Stored>
@@ -60,10 +57,9 @@ struct MomentArrays {
       : first(static_cast<Stored*>(spans.exp_avg)),
         second(static_cast<Stored*>(spans.exp_avg_sq)) {}
 
-  template <std::size_t distance>
   void prefetch(std::size_t block) const {
-    prefetch_block<Isa, distance>(first + block);
-    prefetch_block<Isa, distance>(second + block);
+    prefetch_block<Isa>(first + block);
+    prefetch_block<Isa>(second + block);
   }
 
   Stored* first;
@@ -75,26 +71,31 @@ struct FloatMoments : MomentArrays<Isa, typename Format::Stored> {
   using MomentArrays<Isa, typename Format::Stored>::MomentArrays;
 
   void load(std::size_t block, MomentBlock<Isa>& moments) const {
-    for (std::size_t k = 0; k < kBlockVectors<Isa>; ++k) {
-      moments.first[k] = Format::load(this->first + block + (k * Floats<Isa>::size));
-      moments.second[k] = Format::load(this->second + block + (k * Floats<Isa>::size));
+    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
+      moments.first[k] = Format::load(this->first + block + (k * kPairElements<Isa>));
+      moments.second[k] = Format::load(this->second + block + (k * kPairElements<Isa>));
     }
   }
 
   template <class Noise>
   void store(std::size_t block, const MomentBlock<Isa>& moments,
-             [[maybe_unused]] const Noise& noise) const {
-    for (std::size_t k = 0; k < kBlockVectors<Isa>; ++k) {
-      const std::size_t i = block + (k * Floats<Isa>::size);
+             [[maybe_unused]] Noise& noise) const {
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
+      const std::size_t i = block + (k * kPairElements<Isa>);
       if constexpr (sizeof(typename Format::Stored) == sizeof(float)) {
         Format::store(this->first + i, moments.first[k]);
         Format::store(this->second + i, moments.second[k]);
       } else {
-        const Bits<Isa> random = noise(i);
-        const Bits<Isa> first_bits = Format::roundable_bits(moments.first[k]);
-        const Bits<Isa> second_bits = Format::roundable_bits(moments.second[k]);
-        store_high<Isa>(this->first + i, first_bits + (random & Bits<Isa>(0xffff)));
-        store_high<Isa>(this->second + i, second_bits + (random >> 16));
+        Bits<Isa> firsts[2];
+        Bits<Isa> seconds[2];
+        for (std::size_t h = 0; h < 2; ++h) {
+          const Bits<Isa> random = noise.next();
+          firsts[h] = Format::roundable_bits(moments.first[k][h]) + (random & Bits<Isa>(0xffff));
+          seconds[h] = Format::roundable_bits(moments.second[k][h]) + (random >> 16);
+        }
+        Isa::high_halves(firsts[0], firsts[1]).store_unaligned(this->first + i);
+        Isa::high_halves(seconds[0], seconds[1]).store_unaligned(this->second + i);
       }
     }
   }
@@ -108,57 +109,74 @@ struct FloatMoments : MomentArrays<Isa, typename Format::Stored> {
 /// below them is raised to the lowest. Both errors can only make an update smaller.
 template <class Isa>
 struct Int8Moments : MomentArrays<Isa, std::uint8_t> {
-  using Levels = xsimd::batch<std::int32_t, typename Isa::Arch>;
+  using Ints = xsimd::batch<std::int32_t, typename Isa::Arch>;
   static constexpr int kDroppedBits = 20;
+  /// Of those, the ones in the upper half.
+  static constexpr int kShift = kDroppedBits - 16;
 
   explicit Int8Moments(const Spans& spans)
-      : MomentArrays<Isa, std::uint8_t>(spans), scales(spans.moment_scales) {}
+      : MomentArrays<Isa, std::uint8_t>(spans),
+        scales(reinterpret_cast<std::uint16_t*>(spans.moment_scales)) {}
 
   void load(std::size_t block, MomentBlock<Isa>& moments) const {
-    std::int32_t pair = 0;
-    __builtin_memcpy(&pair, scales + (2 * (block / kBlockElements)), sizeof(pair));
-    const Levels first_scale = Levels(pair) & Levels(0xffff);
-    const Levels second_scale = Levels(pair) >> 16;
-    for (std::size_t k = 0; k < kBlockVectors<Isa>; ++k) {
-      const std::size_t i = block + (k * Floats<Isa>::size);
-      const auto first_code = xsimd::bitwise_cast<std::int32_t>(Isa::load_u8(this->first + i));
-      const auto second_code = xsimd::bitwise_cast<std::int32_t>(Isa::load_u8(this->second + i));
-      const Levels size = first_code & Levels(0x7f);
-      const Levels bits = ((size + first_scale) << kDroppedBits) | ((first_code ^ size) << 24);
-      moments.first[k] = xsimd::bitwise_cast<float>(xsimd::select(size == Levels(0), size, bits));
-      moments.second[k] = xsimd::bitwise_cast<float>((second_code + second_scale) << kDroppedBits);
+    using H = Halves<Isa>;
+    const H first_scale(scales[2 * (block / kBlockElements)]);
+    const H second_scale(scales[(2 * (block / kBlockElements)) + 1]);
+    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
+      const std::size_t i = block + (k * kPairElements<Isa>);
+      const H code = Isa::load_u8(this->first + i);
+      const H size = code & H(0x7f);
+      const H bits = ((size + first_scale) << kShift) | ((code << 8) & H(0x8000));
+      moments.first[k] = Isa::widen(xsimd::select(size == H(0), size, bits));
+      moments.second[k] = Isa::widen((Isa::load_u8(this->second + i) + second_scale) << kShift);
     }
   }
 
   template <class Noise>
-  void store(std::size_t block, const MomentBlock<Isa>& moments, const Noise& noise) const {
-    Levels first_levels[kBlockVectors<Isa>];
-    Levels second_levels[kBlockVectors<Isa>];
-    Levels first_top(0x7f);
-    Levels second_top(0xff);
-    for (std::size_t k = 0; k < kBlockVectors<Isa>; ++k) {
-      const Bits<Isa> random = noise(block + (k * Floats<Isa>::size));
-      first_levels[k] = level(moments.first[k], random << 16);
-      second_levels[k] = level(moments.second[k], random);
-      first_top = xsimd::max(first_top, first_levels[k]);
-      second_top = xsimd::max(second_top, second_levels[k]);
+  void store(std::size_t block, const MomentBlock<Isa>& moments, Noise& noise) const {
+    using H = Halves<Isa>;
+    H first_levels[kBlockPairs<Isa>];
+    H second_levels[kBlockPairs<Isa>];
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
+      const Bits<Isa> random[] = {noise.next(), noise.next()};
+      first_levels[k] = levels(moments.first[k], random[0] << 16, random[1] << 16);
+      second_levels[k] = levels(moments.second[k], random[0], random[1]);
+    }
+    H first_top = first_levels[0];
+    H second_top = second_levels[0];
+    for (std::size_t k = 1; k < kBlockPairs<Isa>; ++k) {
+      first_top = larger(first_top, first_levels[k]);
+      second_top = larger(second_top, second_levels[k]);
     }
     // One reduction finds both scales, as the halves of a lane.
-    const Levels both = largest_halves(first_top | (second_top << 16)) - Levels(0x00ff007f);
-    const std::int32_t pair = both.first();
-    __builtin_memcpy(scales + (2 * (block / kBlockElements)), &pair, sizeof(pair));
-    const Levels first_scale = both & Levels(0xffff);
-    const Levels second_scale = both >> 16;
+    const Pair<Isa> tops = Isa::join(first_top, second_top);
+    const H both = xsimd::ssub(largest_halves(larger(as_halves(tops[0]), as_halves(tops[1]))),
+                               as_halves(Bits<Isa>(0x00ff007f)));
+    const std::uint32_t pair = xsimd::bitwise_cast<std::uint32_t>(both).first();
+    std::uint16_t* const scale = scales + (2 * (block / kBlockElements));
+    __builtin_memcpy(scale, &pair, sizeof(pair));
+    const auto lanes = xsimd::bitwise_cast<std::uint32_t>(both);
+    const H first_scale = Isa::low_halves(lanes, lanes);
+    const H second_scale = Isa::high_halves(lanes, lanes);
 
-    for (std::size_t k = 0; k < kBlockVectors<Isa>; ++k) {
-      const std::size_t i = block + (k * Floats<Isa>::size);
-      const Levels sign =
-          (xsimd::bitwise_cast<std::int32_t>(moments.first[k]) >> 24) & Levels(0x80);
-      const Levels first_code = xsimd::max(first_levels[k] - first_scale, Levels(0)) | sign;
-      const Levels second_code = xsimd::max(second_levels[k] - second_scale, Levels(0));
-      Isa::store_u8(this->first + i, xsimd::bitwise_cast<std::uint32_t>(first_code));
-      Isa::store_u8(this->second + i, xsimd::bitwise_cast<std::uint32_t>(second_code));
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
+      const std::size_t i = block + (k * kPairElements<Isa>);
+      const Pair<Isa>& values = moments.first[k];
+      const H sign =
+          (Isa::high_halves(bits_of<Isa>(values[0]), bits_of<Isa>(values[1])) >> 8) & H(0x80);
+      Isa::store_u8(this->first + i, xsimd::ssub(first_levels[k], first_scale) | sign);
+      Isa::store_u8(this->second + i, xsimd::ssub(second_levels[k], second_scale));
     }
+  }
+
+  static Halves<Isa> as_halves(auto lanes) { return xsimd::bitwise_cast<std::uint16_t>(lanes); }
+
+  /// Levels are below 2^15, and SSE2 compares only signed halves.
+  static Halves<Isa> larger(Halves<Isa> a, Halves<Isa> b) {
+    return as_halves(
+        xsimd::max(xsimd::bitwise_cast<std::int16_t>(a), xsimd::bitwise_cast<std::int16_t>(b)));
   }
 
   template <std::size_t distance>
@@ -169,28 +187,31 @@ struct Int8Moments : MomentArrays<Isa, std::uint8_t> {
   };
 
   /// Every lane gets the largest lower half and the largest upper half of all lanes.
-  template <std::size_t distance = Levels::size / 2>
-  static Levels largest_halves(Levels pairs) {
+  template <std::size_t distance = Ints::size / 2>
+  static Halves<Isa> largest_halves(Halves<Isa> pairs) {
     if constexpr (distance == 0) {
       return pairs;
     } else {
-      const Levels other = xsimd::swizzle(
-          pairs,
+      const Ints other = xsimd::swizzle(
+          xsimd::bitwise_cast<std::int32_t>(pairs),
           xsimd::make_batch_constant<std::uint32_t, Partner<distance>, typename Isa::Arch>());
-      return largest_halves<distance / 2>(xsimd::bitwise_cast<std::int32_t>(xsimd::max(
-          xsimd::bitwise_cast<std::int16_t>(pairs), xsimd::bitwise_cast<std::int16_t>(other))));
+      return largest_halves<distance / 2>(larger(pairs, as_halves(other)));
     }
   }
 
-  /// Rounds by the top bits of `random`. The minimum keeps a NaN from carrying into the sign.
-  static Levels level(Floats<Isa> value, Bits<Isa> random) {
-    const auto size = xsimd::min(xsimd::bitwise_cast<std::int32_t>(value) & Levels(0x7fffffff),
-                                 Levels(0x7fc00000));
-    return (size + xsimd::bitwise_cast<std::int32_t>(random >> (32 - kDroppedBits))) >>
-           kDroppedBits;
+  /// Rounds by the top bits of the noise. The minimum keeps a NaN from carrying into the sign.
+  static Halves<Isa> levels(const Pair<Isa>& values, Bits<Isa> first_noise,
+                            Bits<Isa> second_noise) {
+    const auto raised = [](Floats<Isa> value, Bits<Isa> random) {
+      const Ints size = xsimd::bitwise_cast<std::int32_t>(value) & Ints(0x7fffffff);
+      return xsimd::bitwise_cast<std::uint32_t>(xsimd::min(size, Ints(0x7fc00000))) +
+             (random >> (32 - kDroppedBits));
+    };
+    return Isa::high_halves(raised(values[0], first_noise), raised(values[1], second_noise)) >>
+           kShift;
   }
 
-  std::int16_t* scales;
+  std::uint16_t* scales;
 };
 
 /// Calls `body` with the codec that `spans` calls for.

@@ -35,35 +35,41 @@ template <class Isa, class GradFormat, class Weight, class Moments>
   const bool coupled = c.coupled_decay != 0.0F;
   // Like torch.lerp, interpolate from the nearer end, so that beta1 = 0 gives the gradient exactly.
   const bool from_average = c.one_minus_beta1 < 0.5F;
-  const CounterNoise<Isa> noise(spans.position, c.noise_key);
+  CounterNoise<Isa> noise(spans.position, c.noise_key);
 
   for (std::size_t block = 0; block < spans.count; block += kBlockElements) {
     weight.prefetch(block);
-    prefetch_block<Isa, Weight::kAhead>(grad + block);
-    moments.template prefetch<Weight::kAhead>(block);
-    if (amsgrad) prefetch_block<Isa, Weight::kAhead>(spans.max_exp_avg_sq + block);
+    prefetch_block<Isa>(grad + block);
+    moments.prefetch(block);
+    if (amsgrad) prefetch_block<Isa>(spans.max_exp_avg_sq + block);
 
     MomentBlock<Isa> averages;
     moments.load(block, averages);
 #pragma GCC unroll 4
-    for (std::size_t k = 0; k < kBlockVectors<Isa>; ++k) {
-      const std::size_t i = block + (k * V::size);
-      const V w = weight.load(i);
-      V g = GradFormat::load(grad + i) * c.grad_multiplier;
-      if (coupled) g += w * c.coupled_decay;
+    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
+      const std::size_t i = block + (k * kPairElements<Isa>);
+      Pair<Isa> w = weight.load(i);
+      const Pair<Isa> raw = GradFormat::load(grad + i);
+#pragma GCC unroll 2
+      for (std::size_t h = 0; h < 2; ++h) {
+        V g = raw[h] * c.grad_multiplier;
+        if (coupled) g += w[h] * c.coupled_decay;
 
-      V& m = averages.first[k];
-      m = from_average ? m + ((g - m) * c.one_minus_beta1) : g - ((g - m) * c.beta1);
-      V v = (averages.second[k] * c.beta2) + (g * c.one_minus_beta2 * g);
-      averages.second[k] = v;
-      if (amsgrad) {
-        const V most = Float32Format<Isa>::load(spans.max_exp_avg_sq + i);
-        v = xsimd::select((most > v) | xsimd::isnan(most), most, v);
-        Float32Format<Isa>::store(spans.max_exp_avg_sq + i, v);
+        V& m = averages.first[k][h];
+        m = from_average ? m + ((g - m) * c.one_minus_beta1) : g - ((g - m) * c.beta1);
+        V v = (averages.second[k][h] * c.beta2) + (g * c.one_minus_beta2 * g);
+        averages.second[k][h] = v;
+        if (amsgrad) {
+          float* const largest = spans.max_exp_avg_sq + i + (h * V::size);
+          const V most = V::load_unaligned(largest);
+          v = xsimd::select((most > v) | xsimd::isnan(most), most, v);
+          v.store_unaligned(largest);
+        }
+
+        const V change = over_root<Isa>(m * c.step_size, v, c.inverse_sqrt_correction2, c.eps);
+        w[h] = (w[h] * c.decoupled_factor) - change;
       }
-
-      const V change = over_root<Isa>(m * c.step_size, v, c.inverse_sqrt_correction2, c.eps);
-      weight.store(i, (w * c.decoupled_factor) - change);
+      weight.store(i, w);
     }
     moments.store(block, averages, noise);
   }
@@ -84,10 +90,11 @@ template <class Isa>
 void convert_blocks(const Spans& from, const Spans& to) {
   with_moment_codec<Isa>(from, [&](auto source) {
     with_moment_codec<Isa>(to, [&](auto target) {
+      NoNoise<Isa> noise;
       for (std::size_t block = 0; block < from.count; block += kBlockElements) {
         MomentBlock<Isa> averages;
         source.load(block, averages);
-        target.store(block, averages, NoNoise<Isa>{});
+        target.store(block, averages, noise);
       }
     });
   });
@@ -98,20 +105,25 @@ void convert_blocks(const Spans& from, const Spans& to) {
 template <class Isa, class Format>
 [[gnu::flatten]] double squares_loop(const typename Format::Stored* data, std::size_t count) {
   using Doubles = xsimd::batch<double, typename Isa::Arch>;
-  constexpr std::size_t kAhead = 2048;
-  constexpr std::size_t kSums = 2 * kBlockVectors<Isa>;
+  constexpr std::size_t kSums = 4 * kBlockPairs<Isa>;
 
   Doubles sums[kSums];
+#pragma GCC unroll 16
   for (Doubles& sum : sums) sum = Doubles(0.0);
   for (std::size_t block = 0; block < count; block += kBlockElements) {
-    prefetch_block<Isa, kAhead>(data + block);
-    for (std::size_t k = 0; k < kSums; k += 2) {
-      const auto [low, high] = xsimd::widen(Format::load(data + block + (k * Doubles::size)));
-      sums[k] = xsimd::fma(low, low, sums[k]);
-      sums[k + 1] = xsimd::fma(high, high, sums[k + 1]);
+    prefetch_block<Isa>(data + block);
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
+      const Pair<Isa> values = Format::load(data + block + (k * kPairElements<Isa>));
+#pragma GCC unroll 4
+      for (std::size_t q = 0; q < 4; ++q) {
+        const Doubles wide = xsimd::widen(values[q / 2])[q % 2];
+        sums[(4 * k) + q] = xsimd::fma(wide, wide, sums[(4 * k) + q]);
+      }
     }
   }
   double lanes[kBlockElements];
+#pragma GCC unroll 16
   for (std::size_t k = 0; k < kSums; ++k) sums[k].store_unaligned(lanes + (k * Doubles::size));
   double total = 0.0;
   for (const double lane : lanes) total += lane;
@@ -121,13 +133,16 @@ template <class Isa, class Format>
 template <class Isa, class To, class From>
 [[gnu::flatten]] void transfer_loop(typename To::Stored* to, const typename From::Stored* from,
                                     std::size_t count, bool add) {
-  constexpr std::size_t kAhead = 1024;
   for (std::size_t block = 0; block < count; block += kBlockElements) {
-    prefetch_block<Isa, kAhead>(to + block);
-    prefetch_block<Isa, kAhead>(from + block);
-    for (std::size_t i = block; i < block + kBlockElements; i += Floats<Isa>::size) {
-      const Floats<Isa> value = From::load(from + i);
-      To::store(to + i, add ? To::load(to + i) + value : value);
+    prefetch_block<Isa>(to + block);
+    prefetch_block<Isa>(from + block);
+    for (std::size_t i = block; i < block + kBlockElements; i += kPairElements<Isa>) {
+      Pair<Isa> values = From::load(from + i);
+      if (add) {
+        const Pair<Isa> earlier = To::load(to + i);
+        values = {earlier[0] + values[0], earlier[1] + values[1]};
+      }
+      To::store(to + i, values);
     }
   }
 }

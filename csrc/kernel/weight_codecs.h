@@ -2,8 +2,6 @@
 
 // How a model's weight and the host's extra state together hold an fp32 value. The model's weight
 // is the truth: whatever was written to it since the last step survives a load.
-//
-// kAhead is how many elements ahead the loop prefetches all its arrays, tuned on Zen 5.
 
 #include <cstddef>
 #include <cstdint>
@@ -14,16 +12,6 @@
 
 namespace hostadam {
 
-template <class Isa>
-auto is_finite_and_nonzero(Floats<Isa> value) {
-  if constexpr (requires { Isa::is_finite_and_nonzero(value); }) {
-    return Isa::is_finite_and_nonzero(value);
-  } else {
-    const Floats<Isa> size = xsimd::abs(value);
-    return (size > Floats<Isa>(0.0F)) & (size < Floats<Isa>(__builtin_inff()));
-  }
-}
-
 template <class Isa, class Stored>
 struct WeightArrays {
   explicit WeightArrays(const Spans& spans)
@@ -31,10 +19,9 @@ struct WeightArrays {
         target(
             static_cast<Stored*>(spans.new_weight != nullptr ? spans.new_weight : spans.weight)) {}
 
-  template <std::size_t distance>
-  void prefetch_weight(std::size_t i) const {
-    prefetch_block<Isa, distance>(source + i);
-    if (target != source) prefetch_block<Isa, distance>(target + i);
+  void prefetch(std::size_t i) const {
+    prefetch_block<Isa>(source + i);
+    if (target != source) prefetch_block<Isa>(target + i);
   }
 
   const Stored* source;
@@ -43,15 +30,12 @@ struct WeightArrays {
 
 template <class Isa>
 struct PlainWeight : WeightArrays<Isa, float> {
-  static constexpr std::size_t kAhead = 384;
-
   using WeightArrays<Isa, float>::WeightArrays;
 
-  void prefetch(std::size_t i) const { this->template prefetch_weight<kAhead>(i); }
-  [[nodiscard]] Floats<Isa> load(std::size_t i) const {
+  [[nodiscard]] Pair<Isa> load(std::size_t i) const {
     return Float32Format<Isa>::load(this->source + i);
   }
-  void store(std::size_t i, Floats<Isa> value) const {
+  void store(std::size_t i, const Pair<Isa>& value) const {
     Float32Format<Isa>::store(this->target + i, value);
   }
 };
@@ -63,9 +47,9 @@ struct CopiedWeight : PlainWeight<Isa> {
 
   void prefetch(std::size_t i) const {
     PlainWeight<Isa>::prefetch(i);
-    prefetch_block<Isa, PlainWeight<Isa>::kAhead>(copy + i);
+    prefetch_block<Isa>(copy + i);
   }
-  void store(std::size_t i, Floats<Isa> value) const {
+  void store(std::size_t i, const Pair<Isa>& value) const {
     PlainWeight<Isa>::store(i, value);
     Format::store(copy + i, value);
   }
@@ -77,58 +61,62 @@ struct CopiedWeight : PlainWeight<Isa> {
 /// zero, because ties to even would need a 65,537th remainder.
 template <class Isa>
 struct SplitWeight : WeightArrays<Isa, std::uint16_t> {
-  static constexpr std::size_t kAhead = 512;
-
   explicit SplitWeight(const Spans& spans)
-      : WeightArrays<Isa, std::uint16_t>(spans),
-        remainder(reinterpret_cast<std::uint16_t*>(spans.remainder)) {}
+      : WeightArrays<Isa, std::uint16_t>(spans), remainder(spans.remainder) {}
 
   void prefetch(std::size_t i) const {
-    this->template prefetch_weight<kAhead>(i);
-    prefetch_block<Isa, kAhead>(remainder + i);
+    WeightArrays<Isa, std::uint16_t>::prefetch(i);
+    prefetch_block<Isa>(remainder + i);
   }
 
-  [[nodiscard]] Floats<Isa> load(std::size_t i) const {
-    const Floats<Isa> coarse = BFloat16Format<Isa>::load(this->source + i);
-    const auto fine = xsimd::bitwise_cast<std::int32_t>(load_high<Isa>(remainder + i)) >> 16;
-    const auto joined =
-        xsimd::bitwise_cast<float>(xsimd::bitwise_cast<std::int32_t>(coarse) + fine);
-    // Beside an old remainder, a zero would wrap to NaN and an infinity turn finite.
-    return xsimd::select(is_finite_and_nonzero<Isa>(coarse), joined, coarse);
+  [[nodiscard]] Pair<Isa> load(std::size_t i) const {
+    using Signed = SignedHalves<Isa>;
+    const auto coarse =
+        xsimd::bitwise_cast<std::int16_t>(Halves<Isa>::load_unaligned(this->source + i));
+    // Beside an old remainder, a zero would wrap to NaN and an infinity turn finite. The sum puts
+    // just the magnitudes from 1 to 0x7f7f above 0x80.
+    const auto has_fine = ((coarse & Signed(0x7fff)) + Signed(0x80)) > Signed(0x80);
+    const Signed fine = xsimd::select(has_fine, Signed::load_unaligned(remainder + i), Signed(0));
+    return Isa::join(xsimd::bitwise_cast<std::uint16_t>(fine),
+                     xsimd::bitwise_cast<std::uint16_t>(coarse + (fine >> 15)));
   }
 
-  void store(std::size_t i, Floats<Isa> value) const {
-    const Bits<Isa> bits = BFloat16Format<Isa>::roundable_bits(value);
-    store_high<Isa>(this->target + i, bits + Bits<Isa>(0x8000));
-    Isa::store_u16(remainder + i, bits);
+  void store(std::size_t i, const Pair<Isa>& value) const {
+    const Bits<Isa> first = BFloat16Format<Isa>::roundable_bits(value[0]);
+    const Bits<Isa> second = BFloat16Format<Isa>::roundable_bits(value[1]);
+    const Halves<Isa> fine = Isa::low_halves(first, second);
+    (Isa::high_halves(first, second) + (fine >> 15)).store_unaligned(this->target + i);
+    xsimd::bitwise_cast<std::int16_t>(fine).store_unaligned(remainder + i);
   }
 
-  std::uint16_t* remainder;
+  std::int16_t* remainder;
 };
 
 /// A full fp32 master, which counts only where it still rounds to the weight.
 template <class Isa, class Format>
 struct MasteredWeight : WeightArrays<Isa, std::uint16_t> {
-  static constexpr std::size_t kAhead = 512;
-
   explicit MasteredWeight(const Spans& spans)
       : WeightArrays<Isa, std::uint16_t>(spans), master(spans.master) {}
 
   void prefetch(std::size_t i) const {
-    this->template prefetch_weight<kAhead>(i);
-    prefetch_block<Isa, kAhead>(master + i);
+    WeightArrays<Isa, std::uint16_t>::prefetch(i);
+    prefetch_block<Isa>(master + i);
   }
 
-  [[nodiscard]] Floats<Isa> load(std::size_t i) const {
-    const Floats<Isa> coarse = Format::load(this->source + i);
-    const Floats<Isa> fine = Float32Format<Isa>::load(master + i);
-    std::uint16_t rounded[Floats<Isa>::size];
-    Format::store(rounded, fine);
-    const auto current = Isa::load_u16(rounded) == Isa::load_u16(this->source + i);
-    return xsimd::select(xsimd::batch_bool_cast<float>(current), fine, coarse);
+  [[nodiscard]] Pair<Isa> load(std::size_t i) const {
+    const Pair<Isa> coarse = Format::load(this->source + i);
+    const Pair<Isa> fine = Float32Format<Isa>::load(master + i);
+    std::uint16_t narrow[kPairElements<Isa>];
+    Format::store(narrow, fine);
+    const Pair<Isa> rounded = Format::load(narrow);
+    const auto choose = [&](std::size_t h) {
+      const auto current = bits_of<Isa>(rounded[h]) == bits_of<Isa>(coarse[h]);
+      return xsimd::select(xsimd::batch_bool_cast<float>(current), fine[h], coarse[h]);
+    };
+    return {choose(0), choose(1)};
   }
 
-  void store(std::size_t i, Floats<Isa> value) const {
+  void store(std::size_t i, const Pair<Isa>& value) const {
     Format::store(this->target + i, value);
     Float32Format<Isa>::store(master + i, value);
   }

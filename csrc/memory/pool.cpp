@@ -14,7 +14,18 @@ namespace {
 constexpr std::size_t kMostSlabBytes = std::size_t{256} << 20;
 constexpr std::size_t kBlockAlignment = 64;
 /// Past any address space, and far enough from overflow for the sums below.
-constexpr std::size_t kMostBlockBytes = std::size_t{1} << 60;
+constexpr std::size_t kMostBlockBytes = std::size_t{1} << 56;
+
+/// Arrays that are walked side by side run about 10% slower if they start alike within a page, so
+/// each large one starts a few cache lines after the one before.
+constexpr std::size_t kStaggerBytes = 13 * kBlockAlignment;
+constexpr std::size_t kStaggerPeriod = 4096;
+constexpr std::size_t kFewestBytesToStagger = std::size_t{1} << 20;
+
+std::size_t start_of(std::size_t index, std::size_t size, std::size_t first_free) {
+  if (size < kFewestBytesToStagger) return first_free;
+  return first_free + ((((index + 1) * kStaggerBytes) - first_free) % kStaggerPeriod);
+}
 
 std::size_t footprint(std::size_t size) {
   if (size > kMostBlockBytes) {
@@ -36,17 +47,19 @@ std::vector<Block> allocate_blocks(std::span<const std::size_t> sizes_bytes, int
   std::vector<Block> blocks;
   blocks.reserve(sizes_bytes.size());
   while (blocks.size() < sizes_bytes.size()) {
-    std::size_t end = blocks.size();
-    std::size_t total = footprint(sizes_bytes[end++]);
-    while (end < sizes_bytes.size() && total + footprint(sizes_bytes[end]) <= kMostSlabBytes) {
-      total += footprint(sizes_bytes[end++]);
+    std::vector<std::size_t> starts;
+    std::size_t total = 0;
+    for (std::size_t i = blocks.size(); i < sizes_bytes.size(); ++i) {
+      const std::size_t start = start_of(i, sizes_bytes[i], total);
+      const std::size_t end = start + footprint(sizes_bytes[i]);
+      if (end > kMostSlabBytes && !starts.empty()) break;
+      starts.push_back(start);
+      total = end;
     }
 
     const auto slab = std::make_shared<Slab>(total, numa_node);
-    for (std::size_t offset = 0; blocks.size() < end;) {
-      const std::size_t size = sizes_bytes[blocks.size()];
-      blocks.emplace_back(slab, slab->bytes().subspan(offset, size));
-      offset += footprint(size);
+    for (const std::size_t start : starts) {
+      blocks.emplace_back(slab, slab->bytes().subspan(start, sizes_bytes[blocks.size()]));
     }
   }
   return blocks;

@@ -50,7 +50,9 @@ class Pool(NamedTuple):
 
     def fill(self, placements: Sequence[Placement], blocks: Sequence[_core.Block]) -> None:
         """Each tensor has a storage of its own, so that saving one does not write a whole slab."""
-        self.engine.first_touch(blocks)
+        # A copy touches its own pages, and finds them in the cache just after they are zeroed.
+        pairs = zip(placements, blocks, strict=True)
+        self.engine.first_touch([block for placement, block in pairs if placement.source is None])
         # State made under inference mode could never be edited outside it.
         with torch.inference_mode(False), torch.no_grad():
             for (state, array, source), block in zip(placements, blocks, strict=True):

@@ -5,9 +5,10 @@ import functools
 import math
 import os
 import threading
+import time
 import warnings
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, MutableMapping
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -100,8 +101,7 @@ class Runtime:
         }
         return Runtime, (self.num_threads, self.max_grad_norm, self.grad_norm_group), counters
 
-    @contextmanager
-    def exclusive(self, state: States) -> Iterator[None]:
+    def exclusive(self, state: States) -> AbstractContextManager[bool]:
         """Guards a use of the state against other threads, and refuses it in a forked child."""
         if self._pid != os.getpid():
             if any(state.values()):
@@ -111,8 +111,7 @@ class Runtime:
                 )
             self._pid = os.getpid()
             self._lock = threading.RLock()
-        with self._lock:
-            yield
+        return self._lock
 
     def synchronize(self) -> None:
         if (overlap := self.overlap) is not None:
@@ -143,9 +142,9 @@ class Runtime:
         overflowed: bool,
         copy: Copy | None,
     ) -> None:
-        times = StepTimes()
-        with self.exclusive(state), torch.no_grad(), times.timing("total"):
-            self.times = times
+        start = time.perf_counter()
+        with self.exclusive(state), torch.no_grad():
+            times = self.times = StepTimes()
             multiplier, copy = self.folded or (multiplier, copy)
             if self.overlap is not None and copy is not None:
                 raise RuntimeError("hostadam cannot overlap under DeepSpeed; call overlap(None)")
@@ -154,6 +153,7 @@ class Runtime:
             step = self._begin(groups, state)
             multiplier *= self._clip_factor(step, groups, multiplier)
             if overflowed or not math.isfinite(self.grad_norm or 0.0):
+                times.seconds["total"] = time.perf_counter() - start
                 self._skip(warn=not overflowed)
                 return
             try:
@@ -167,6 +167,7 @@ class Runtime:
             if self.overlap is not None:
                 self.overlap.watch()
                 self.overlap.guard.arm()
+            times.seconds["total"] = time.perf_counter() - start
         for message in self.engine.take_warnings():
             warnings.warn(f"hostadam: {message}", RuntimeWarning, stacklevel=1)
 
@@ -197,8 +198,10 @@ class Runtime:
         self.grad_norm = None
         if self.max_grad_norm is None:
             return 1.0
-        with _stats.profiled("grad_norm"), self.times.timing("norm"):
+        start = time.perf_counter()
+        with _stats.profiled("grad_norm"):
             self.grad_norm = abs(multiplier) * self._norm(step, groups)
+        self.times.seconds["norm"] = time.perf_counter() - start
         return _clipping.clip_factor(self.grad_norm, self.max_grad_norm)
 
     def _skip(self, warn: bool) -> None:

@@ -1,8 +1,7 @@
 """What `opt.stats()` reports."""
 
 import contextlib
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -25,24 +24,18 @@ class StepTimes:
         for phase in _ENGINE_PHASES:
             self.seconds[phase] += getattr(engine_seconds, phase)
 
-    @contextlib.contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[phase] += time.perf_counter() - start
-
     def report(self) -> dict[str, float]:
         accounted = sum(self.seconds.values()) - self.seconds["total"]
         return {**self.seconds, "other": self.seconds["total"] - accounted}
 
 
+is_profiling = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
+_NOTHING = contextlib.nullcontext()
+
+
 def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
     """A span in torch.profiler, which costs nothing while that is off."""
-    if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
-        return torch.profiler.record_function(f"hostadam::{name}")
-    return contextlib.nullcontext()
+    return torch.profiler.record_function(f"hostadam::{name}") if is_profiling() else _NOTHING
 
 
 def of_overlap(background: _core.Background, engine: _core.Engine) -> dict[str, float]:

@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from hostadam import _options
-from hostadam._optimizer import Adam
+from hostadam._optimizer import Adam, hooked_on_demand
 
 
 class _StockAdam(Adam):
@@ -71,6 +71,7 @@ class FusedAdam(_StockAdam):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
+    @hooked_on_demand
     def step(
         self,
         closure: Callable[[], Any] | None = None,
@@ -116,6 +117,7 @@ class DeepSpeedCPUAdam(_StockAdam):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "fp32_optimizer_states": self.fp32_optimizer_states}
 
+    @hooked_on_demand
     def step(  # type: ignore[override]
         self,
         closure: Callable[[], Any] | None = None,

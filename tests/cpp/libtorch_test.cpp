@@ -204,9 +204,7 @@ TEST(Libtorch, OpensAnArchiveOfFormat1) {
     start(optimizer);
     return state_of(optimizer, param);
   };
-  const ParamState stepped = run([](auto& optimizer) {
-    optimizer.step();
-  });
+  const ParamState stepped = run([](auto& optimizer) { optimizer.step(); });
   const ParamState loaded =
       run([](auto& optimizer) { torch::load(optimizer, FIXTURES "/format_1_libtorch.pt"); });
   EXPECT_EQ(loaded.step, 1);

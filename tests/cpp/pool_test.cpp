@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "hostadam/errors.h"
+#include "memory/slab.h"
 
 namespace hostadam {
 namespace {
@@ -52,7 +53,9 @@ TEST(Pool, BlocksAreZeroAlignedAndDisjoint) {
 
 TEST(Pool, AFreedBlockGivesItsPagesBackAndSparesItsNeighbour) {
   auto blocks = allocate({(4 * kMiB) + 100, 4 * kMiB});
-  const auto first = blocks[0].bytes().first(4 * kMiB);
+  // Its whole pages.
+  const auto address = reinterpret_cast<std::uintptr_t>(blocks[0].bytes().data());
+  const auto first = blocks[0].bytes().subspan(-address % page_bytes(), 3 * kMiB);
   const auto second = blocks[1].bytes();
   EXPECT_EQ(resident_bytes(first), 0U);
   std::ranges::fill(first, std::byte{1});
