@@ -218,8 +218,8 @@ def main() -> None:
     rows = [hidden_shares(name, clips, args.rounds) for name in MODELS for clips in (True, False)]
     header = ["update ms", *COLUMNS, "host bytes"]
     harness.print_table(["simulated", "schedule", *header], rows)
-    for title, micro_batches in (("overlap", None), ("early start", 1)):
-        print(f"{title}: {hook_microseconds(micro_batches):.1f} us a tensor a step")
+    costs = [f"{hook_microseconds(micro_batches):.0f}" for micro_batches in (None, 1)]
+    harness.print_table(["hooks", "overlap", "early start"], [["us a tensor a step", *costs]])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,54 @@
+"""Runs the benchmarks that docs/performance.md names, and rewrites its tables and its chart."""
+
+import argparse
+import itertools
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from matplotlib import pyplot
+
+BENCH = Path(__file__).parent
+PAGE = BENCH.parent / "docs/performance.md"
+TABLES = re.compile(r"<!-- bench/(.+?) -->\n(.*?)<!-- end -->", re.DOTALL)
+
+
+def tables_of(command: str) -> str:
+    script, *arguments = command.split()
+    print(f"bench/{command}", flush=True)
+    output = subprocess.check_output([sys.executable, BENCH / script, *arguments], text=True)
+    groups = itertools.groupby(output.splitlines(), lambda line: line.startswith("| "))
+    tables = ["\n".join(lines) for is_table, lines in groups if is_table]
+    return re.sub(r"-{4,}", "---", re.sub(" +", " ", "\n\n".join(tables))) + "\n"
+
+
+def draw(table: str) -> None:
+    header, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in table.splitlines())
+    column = header.index("Over the faster peer")
+    ratios = [float(row[column].removesuffix("x")) for row in rows]
+    figure, axes = pyplot.subplots(figsize=(7, 5.5), layout="constrained")
+    bars = axes.barh([row[0] for row in rows], ratios, color=[f"C{3 * (r < 1)}" for r in ratios])
+    axes.bar_label(bars, fmt="%.2fx", padding=2)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.margins(x=0.1, y=0.01)
+    axes.set_xlabel("speed of opt.step() over the faster peer (bf16 unless named)")
+    figure.savefig(PAGE.with_suffix(".png"), dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scripts", nargs="*", help="only these, such as step.py")
+    scripts = parser.parse_args().scripts
+    for command, _ in TABLES.findall(PAGE.read_text()):
+        if scripts and command.split()[0] not in scripts:
+            continue
+        opening, tables = f"<!-- bench/{command} -->\n", tables_of(command)
+        before, _, rest = PAGE.read_text().partition(opening)
+        PAGE.write_text(f"{before}{opening}\n{tables}\n{rest[rest.index('<!-- end -->') :]}")
+    draw(dict(TABLES.findall(PAGE.read_text()))["step.py"].strip())
+
+
+if __name__ == "__main__":
+    main()
