@@ -18,12 +18,13 @@ function(hostadam_bundle_tbb destination)
 endfunction()
 
 if(SKBUILD)
+  set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME python)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
   install(TARGETS _core LIBRARY DESTINATION hostadam)
   hostadam_bundle_tbb(hostadam/lib)
-  return()
 endif()
 
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 set(package "${CMAKE_INSTALL_LIBDIR}/cmake/hostadam")
 if(hostadam_tbb_is_from_wheel)
   set_target_properties(hostadam PROPERTIES INSTALL_RPATH "$ORIGIN/hostadam")
@@ -38,7 +39,7 @@ if(HOSTADAM_LIBTORCH)
   install(EXPORT hostadamLibtorchTargets NAMESPACE hostadam:: DESTINATION "${package}")
 endif()
 install(DIRECTORY include/hostadam TYPE INCLUDE)
-install(FILES LICENSE NOTICE TYPE DOC)
+install(FILES LICENSE NOTICE third_party/licences/xsimd.txt TYPE DOC)
 
 configure_package_config_file(cmake/hostadamConfig.cmake.in hostadamConfig.cmake
   INSTALL_DESTINATION "${package}")

@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build/gpu-check"
 PIP = [sys.executable, "-m", "pip"]
 # DeepSpeed's needs are listed by hand, because asking for them would fetch torch too.
-TOOLS = ["scikit-build-core", "ninja", "pytest", "hypothesis"]
+TOOLS = ["scikit-build-core", "ninja", "pytest", "hypothesis", "expecttest"]
 DEEPSPEED_NEEDS = ["einops", "hjson", "msgpack", "psutil", "py-cpuinfo", "pydantic", "tqdm"]
 TORCHAO = "torchao==0.18.0"
 TOTAL_SECONDS = 465

@@ -18,16 +18,21 @@ add_library(driver_double SHARED
 set_target_properties(driver_double PROPERTIES CXX_VISIBILITY_PRESET default)
 target_link_libraries(driver_double PRIVATE cuda_headers dlpack_headers Threads::Threads)
 
-add_executable(host_tests
-  cpp/chunk_plan_test.cpp cpp/engine_test.cpp cpp/pool_test.cpp cpp/thread_team_test.cpp)
+add_executable(host_tests cpp/chunk_plan_test.cpp cpp/engine_test.cpp cpp/pool_test.cpp)
+if(NOT HOSTADAM_SANITIZE STREQUAL "thread")
+  target_sources(host_tests PRIVATE cpp/thread_team_test.cpp)
+endif()
+add_executable(allocation_tests cpp/allocation_test.cpp)
+target_link_options(allocation_tests PRIVATE LINKER:--wrap=mmap,--wrap=munmap,--wrap=madvise)
 add_executable(cuda_tests cpp/background_test.cpp cpp/driver_contract_test.cpp cpp/pipeline_test.cpp)
-foreach(target host_tests cuda_tests)
+foreach(target host_tests cuda_tests allocation_tests)
   target_link_libraries(${target} PRIVATE hostadam_internals test_reference)
 endforeach()
 add_test(NAME host COMMAND host_tests)
 # Run by hand, without this variable, cuda_tests takes the real driver.
 add_test(NAME cuda_on_the_double COMMAND cuda_tests)
-set_tests_properties(cuda_on_the_double PROPERTIES
+add_test(NAME allocations COMMAND allocation_tests)
+set_tests_properties(cuda_on_the_double allocations PROPERTIES
   ENVIRONMENT "HOSTADAM_CUDA_DRIVER=$<TARGET_FILE:driver_double>")
 
 if(HOSTADAM_LIBTORCH)

@@ -17,24 +17,13 @@ struct Ceiling {
   static constexpr std::size_t kLine = 16;
   static constexpr std::array<std::size_t, 4> kStreams{1, 2, 4, 8};
   static constexpr std::array<std::size_t, 4> kAhead{0, 256, 512, 1024};
+  static constexpr std::size_t kShapes = kStreams.size() * kAhead.size();
 
   explicit Ceiling(int thread_count) : threads(thread_count), arena(thread_count) {
     const std::size_t unit = kLine * threads * kStreams.back();
     count = ((kBufferBytes / sizeof(float)) - kAhead.back()) / unit * unit;
-    pass(1, 0);
-    // Each trial is set against a plain stream just before it, because the machine's speed drifts.
-    double best = 0;
-    for (const std::size_t parts : kStreams) {
-      for (const std::size_t distance : kAhead) {
-        std::array<double, 3> gains{};
-        for (double& gain : gains) gain = pass(parts, distance) / pass(1, 0);
-        std::ranges::sort(gains);
-        if (gains[1] <= best) continue;
-        best = gains[1];
-        streams = parts;
-        ahead = distance;
-      }
-    }
+    pass(0);
+    for (std::size_t i = 0; i < 2 * kShapes; ++i) measure();
     if (data()[0] != passes || data()[count - 1] != passes) {
       throw std::logic_error("the bandwidth probe did not reach the whole buffer");
     }
@@ -56,7 +45,18 @@ struct Ceiling {
     }
   }
 
-  double pass(std::size_t parts, std::size_t distance) {
+  /// The best shape so far meets another each time, since which is best drifts with the machine.
+  double measure() {
+    challenger = (challenger + 1) % kShapes;
+    const double held = pass(best);
+    const double tried = pass(challenger);
+    if (tried > held) best = challenger;
+    return std::max(held, tried);
+  }
+
+  double pass(std::size_t shape) {
+    const std::size_t parts = kStreams.at(shape / kAhead.size());
+    const std::size_t distance = kAhead.at(shape % kAhead.size());
     const std::size_t share = count / threads;
     hostadam::Stopwatch watch;
     arena.execute([&] {
@@ -72,13 +72,13 @@ struct Ceiling {
   tbb::task_arena arena;
   hostadam::Slab slab{kBufferBytes};
   std::size_t count = 0;
-  std::size_t streams = 1;
-  std::size_t ahead = 0;
+  std::size_t best = 0;
+  std::size_t challenger = 0;
   float passes = 0;
 };
 
 Ceiling* ceiling_create(int threads) { return new Ceiling(threads); }
 
-double ceiling_measure(Ceiling* ceiling) { return ceiling->pass(ceiling->streams, ceiling->ahead); }
+double ceiling_measure(Ceiling* ceiling) { return ceiling->measure(); }
 
 void ceiling_destroy(Ceiling* ceiling) { delete ceiling; }

@@ -7,9 +7,8 @@ extern "C" {
 
 struct Ceiling;
 
-/// Tries each number of streams and prefetch distance, and keeps the best.
 [[gnu::visibility("default")]] Ceiling* ceiling_create(int threads);
-/// One pass over a buffer far larger than any cache. Returns the bytes read plus written a second.
+/// Passes over a buffer far larger than any cache. Returns the bytes read plus written a second.
 [[gnu::visibility("default")]] double ceiling_measure(Ceiling* ceiling);
 [[gnu::visibility("default")]] void ceiling_destroy(Ceiling* ceiling);
 }

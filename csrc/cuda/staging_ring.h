@@ -13,9 +13,6 @@ namespace hostadam::cuda {
 /// The only pinned memory of an engine: a fixed number of slots, whatever the model's size.
 class StagingRing {
  public:
-  /// One slot is being updated and one uploaded; downloads run ahead in the others.
-  static constexpr std::size_t kSlots = 6;
-
   /// Where pinning is refused, as under WSL, the slots stay pageable and `warnings` gains a line.
   StagingRing(const Context& context, std::size_t slot_bytes, int numa_node,
               std::vector<std::string>& warnings);

@@ -9,7 +9,7 @@
 namespace hostadam {
 namespace {
 
-constexpr std::size_t kSlots = cuda::StagingRing::kSlots;
+constexpr std::size_t kSlots = kRingSlots;
 constexpr std::size_t kFewestSlotBytes = kCutElements * 2 * sizeof(float);
 
 /// A slot holds a chunk's weights, then its gradients, each at the widest dtype that has to cross.

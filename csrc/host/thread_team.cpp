@@ -3,6 +3,7 @@
 #include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/task_scheduler_observer.h>
 #include <sched.h>
+#include <sys/syscall.h>
 #include <sys/types.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <tuple>
@@ -22,6 +24,9 @@ bool tbb_is_usable() {
   static const pid_t first_user = getpid();
   return getpid() == first_user;
 }
+
+/// glibc has gettid() only from 2.30, and wheels are built for 2.28.
+pid_t thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
 
 }  // namespace
 
@@ -43,14 +48,18 @@ class ThreadTeam::Binder : public tbb::task_scheduler_observer {
   void on_scheduler_entry(bool is_worker) override {
     Mask own{};
     if (!is_worker || sched_getaffinity(0, sizeof(Mask), own.data()) != 0) return;
+    try {
+      const std::scoped_lock lock(mutex_);
+      bound_.emplace(thread_id(), own);
+    } catch (const std::bad_alloc&) {
+      return;  // An observer must not throw, and an unbound worker does no harm.
+    }
     sched_setaffinity(0, sizeof(Mask), ours_.data());
-    const std::scoped_lock lock(mutex_);
-    bound_.emplace(gettid(), own);
   }
 
   void on_scheduler_exit(bool /*is_worker*/) override {
     std::unique_lock lock(mutex_);
-    const auto own = bound_.extract(gettid());
+    const auto own = bound_.extract(thread_id());
     lock.unlock();
     if (own) sched_setaffinity(0, sizeof(Mask), own.mapped().data());
   }

@@ -78,6 +78,7 @@ void bind_engine(py::module_& module) {
       .def("advance", &Batch::advance)
       .def_property_readonly("elements", &Batch::elements);
 
+  module.attr("RING_BYTES") = kRingSlots * EngineConfig().slot_bytes;
   module.attr("SCALE_ELEMENTS") = kScaleElements;
   module.def("convert_int8", &convert_int8);
   module.def("with_gradients", &with_gradients);

@@ -67,6 +67,9 @@ struct HostGradient {
   std::size_t count = 0;
 };
 
+/// Of the pinned ring: one slot is being updated and one uploaded, and downloads run ahead.
+inline constexpr std::size_t kRingSlots = 6;
+
 struct EngineConfig {
   /// The most threads to use; 0 means every CPU that the process may run on.
   int num_threads = 0;

@@ -78,12 +78,32 @@ def _check_version(saved: Group) -> None:
         )
 
 
+def _check_keys(keys: list[Any], params: list[Tensor], saved_state: Mapping[Any, Any]) -> None:
+    """A key that finds no state would silently start its parameter afresh."""
+    owners: dict[Any, Tensor] = {}
+    for key, param in zip(keys, params, strict=True):
+        if not isinstance(key, int | str):
+            raise ValueError(f"a saved group lists {key!r}, not a parameter's number or name")
+        if owners.setdefault(key, param) is not param:
+            raise ValueError(f"a saved group lists parameter {key!r} twice")
+        if key not in saved_state and str(key) in saved_state:
+            raise ValueError(
+                f"the saved state has the key {str(key)!r} for parameter {key!r}, as if it had "
+                "been through JSON"
+            )
+
+
 def _is_deepspeeds(saved: Group) -> bool:
     return "bias_correction" in saved and "maximize" not in saved
 
 
 def _merged_group(saved: Group, live: Group, defaults: Group, keep_decay_mode: bool) -> Group:
     settings = {k: copy.deepcopy(v) for k, v in saved.items() if k not in ("params", FORMAT_KEY)}
+    if missing := [key for key in ("lr", "betas") if key not in saved]:
+        raise ValueError(f"a saved parameter group lacks {' and '.join(missing)}")
+    names = saved.get("param_names", [])
+    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise ValueError(f"the saved param_names must be a list of strings, but are {names!r}")
     mode = live[_DECAY_MODE]
     # A checkpoint without these keys was trained without them, whatever this optimizer was given.
     group = {**defaults, "amsgrad": False, "maximize": False, _DECAY_MODE: mode, **settings}
@@ -154,6 +174,7 @@ def read(
                 f"optimizer's group: group {index} has {len(saved['params'])} parameters, "
                 f"not {len(live['params'])}"
             )
+        _check_keys(saved["params"], live["params"], saved_state)
         loaded.groups.append(_merged_group(saved, live, defaults, keep_decay_mode))
 
         for key, param in zip(saved["params"], live["params"], strict=True):

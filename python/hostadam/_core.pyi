@@ -3,6 +3,7 @@ from typing import Any
 
 from torch import Tensor
 
+RING_BYTES: int
 SCALE_ELEMENTS: int
 
 class OutOfMemory(MemoryError): ...

@@ -1,8 +1,7 @@
 """The optimizer classes."""
 
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +9,6 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import (
     Optimizer,
     ParamsT,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
 )
 
 from hostadam import (
@@ -21,31 +18,12 @@ from hostadam import (
     _options,
     _stats,
 )
+from hostadam._hooks import hooked_on_demand
 from hostadam._overlap import schedule, settings
 from hostadam._runtime import Runtime
 from hostadam._step import Copy
 
 Scalar = float | Tensor
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def hooked_on_demand(step: _Method) -> _Method:
-    """torch's wrapper for hooks and the profiler costs as much as a small step, even idle."""
-    hooked = Optimizer.profile_hook_step(step)
-
-    @functools.wraps(step)
-    def choose(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        is_watched = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or _stats.is_profiling()
-        )
-        return (hooked if is_watched else step)(self, *args, **kwargs)
-
-    choose.hooked = True  # type: ignore[attr-defined]
-    return choose  # type: ignore[return-value]
 
 
 class Adam(torch.optim.Adam):

@@ -1,7 +1,7 @@
 """Hyperparameters: from what users write in a parameter group to what the kernel takes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -11,7 +11,7 @@ from hostadam import _core, _moments
 
 Group = dict[str, Any]
 
-_BOOLEANS = {"true": True, "false": False}
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _FLAGS = ("amsgrad", "maximize", "decoupled_weight_decay", "bias_correction")
 _REFUSED = {
     "capturable": "the update runs on the host, outside any CUDA graph",
@@ -27,17 +27,19 @@ def number(name: str, value: Any) -> float:
         value = value.item()
     try:
         return float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{name} must be a number, but is {value!r}") from None
 
 
 def flag(name: str, value: Any) -> bool:
     """Reads the string "false" as false, which `bool` would not."""
-    if not isinstance(value, str):
+    if value is None or isinstance(value, int):
         return bool(value)
-    if value.lower() not in _BOOLEANS:
+    # By its text, which also suits NumPy's and torch's booleans.
+    text = str(value).lower().removeprefix("tensor(").removesuffix(")").strip()
+    if text not in _BOOLEANS:
         raise ValueError(f"{name} must be true or false, but is {value!r}")
-    return _BOOLEANS[value.lower()]
+    return _BOOLEANS[text]
 
 
 def _in_range(name: str, label: str, value: Any, below: float = math.inf) -> float | Tensor:
@@ -49,9 +51,11 @@ def _in_range(name: str, label: str, value: Any, below: float = math.inf) -> flo
 
 
 def _pair(betas: Any) -> tuple[Any, Any]:
-    if isinstance(betas, str) or not hasattr(betas, "__len__") or len(betas) != 2:
-        raise ValueError(f"betas must be a pair of numbers, but is {betas!r}")
-    return betas[0], betas[1]
+    try:
+        first, second = () if isinstance(betas, str | Mapping) else betas
+    except (TypeError, ValueError):
+        raise ValueError(f"betas must be a pair of numbers, but is {betas!r}") from None
+    return first, second
 
 
 def seed(value: Any) -> int:

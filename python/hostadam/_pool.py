@@ -23,7 +23,7 @@ def is_pooled(value: Tensor) -> bool:
     return _core.is_pooled(_shards.local(value).data_ptr())
 
 
-def _alternatives(arrays: list[Array]) -> dict[str, int]:
+def _alternatives(arrays: list[Array], refused: set[str]) -> dict[str, int]:
     """What the same arrays would take with each state_dtype."""
     rest = sum(array.nbytes for array in arrays if array.key not in _moments.KEYS)
     firsts = (array for array in arrays if array.key in ("exp_avg", "exp_avg_int8"))
@@ -31,13 +31,15 @@ def _alternatives(arrays: list[Array]) -> dict[str, int]:
     return {
         f"state_dtype={name!r}": rest + int(elements * size)
         for name, size in _moments.BYTES_PER_ELEMENT.items()
-        if not any(_moments.refusal(array.like, name) for array in arrays)
+        if name not in refused and not any(_moments.refusal(array.like, name) for array in arrays)
     }
 
 
 class Pool(NamedTuple):
     engine: _core.Engine
     numa_node: int
+    # What a framework rules out, so that no error suggests it.
+    refused_formats: set[str]
 
     def reserve(
         self, placements: Sequence[Placement], freed: int = 0, alone: bool = False
@@ -45,7 +47,7 @@ class Pool(NamedTuple):
         """Address space for each placement. This is the part that can raise MemoryError."""
         arrays = [placement.array for placement in placements]
         sizes = [array.nbytes for array in arrays]
-        memory.check(sum(sizes), _alternatives(arrays), freed, alone)
+        memory.check(sum(sizes), _alternatives(arrays, self.refused_formats), freed, alone)
         return _core.allocate_blocks(sizes, self.numa_node)
 
     def fill(self, placements: Sequence[Placement], blocks: Sequence[_core.Block]) -> None:

@@ -50,6 +50,7 @@ class Runtime:
         self.skipped_steps = 0
         self.updated_elements = 0
         self.int_steps = False
+        self.refused_formats: set[str] = set()
         # DeepSpeed keeps views of loaded state, which must then stay where it was loaded.
         self.state_is_viewed = False
         # A gradient multiplier and a copy, for a step that DeepSpeed calls with no arguments.
@@ -88,7 +89,9 @@ class Runtime:
         share = cores.share()
         threads = self._thread_limit or share.threads
         cpus = share.cpus if threads <= len(share.cpus) else []
-        return Pool(_core.Engine(threads, cpus, share.numa_node), share.numa_node)
+        return Pool(
+            _core.Engine(threads, cpus, share.numa_node), share.numa_node, self.refused_formats
+        )
 
     @property
     def engine(self) -> _core.Engine:
@@ -164,9 +167,14 @@ class Runtime:
             except _core.PartialStep as error:
                 self.failure = str(error)
                 raise
+            except BaseException as error:
+                if step.is_torn:
+                    self.failure = f"the step failed with only some tensors updated: {error!r}"
+                    if isinstance(error, Exception):
+                        raise _core.PartialStep(self.failure) from error
+                raise
             if self.overlap is not None:
                 self.overlap.watch()
-                self.overlap.guard.arm()
             times.seconds["total"] = time.perf_counter() - start
         for message in self.engine.take_warnings():
             warnings.warn(f"hostadam: {message}", RuntimeWarning, stacklevel=1)

@@ -1,5 +1,6 @@
 """One step: from parameter groups to a single native call."""
 
+import functools
 from collections.abc import Callable, Iterator, MutableMapping
 from itertools import islice, repeat
 from operator import is_
@@ -95,6 +96,8 @@ class Step:
     ) -> None:
         self._state = state
         self._overlap = overlap
+        # Set while an exception, such as Ctrl-C, would leave some of the step's writes undone.
+        self.is_torn = False
         self._works = [_GroupWork(index, group) for index, group in enumerate(groups)]
         self._find_states()
         for work in self._works:
@@ -163,11 +166,13 @@ class Step:
                     placements.append(Placement(draft, array, _state.source_of(draft, array.key)))
         pool.place(placements)
 
+        self.is_torn = True
         for work, i in self._unfit:
             state = self._state.setdefault(work.params[i], {})
             state.clear()
             state.update(work.states[i])
             work.states[i] = state
+        self.is_torn = False
         for work, i in self._gather():
             raise work.error(i, "its memory or that of its state cannot be read through DLPack")
 
@@ -180,28 +185,26 @@ class Step:
     def _run_in_pieces(
         self, engine: _core.Engine, grad_multiplier: float, copy: Copy, times: StepTimes
     ) -> None:
-        wrote = False
-        try:
-            for index, param in enumerate(self.params):
-                total = _shards.local(param).numel()
-                for start in range(0, total, copy.piece_numel):
-                    count = min(copy.piece_numel, total - start)
-                    piece = copy.before(param, start, count)
-                    if piece.shape != (count,):
-                        raise ValueError(f"a piece of {count} has shape {list(piece.shape)}")
-                    times.add(
-                        self._batch.run_piece(
-                            engine, grad_multiplier, index, start, piece, copy.clear_grads
-                        )
-                    )
-                    wrote = True
-                    copy.after(param, start, count, piece)
-        except BaseException as error:
-            if wrote:
-                cause = f"the step failed with only some tensors updated: {error!r}"
-                raise _core.PartialStep(cause) from error
-            raise
+        for index, param in enumerate(self.params):
+            total = _shards.local(param).numel()
+            for start in range(0, total, copy.piece_numel):
+                count = min(copy.piece_numel, total - start)
+                piece = copy.before(param, start, count)
+                if piece.shape != (count,):
+                    raise ValueError(f"a piece of {count} has shape {list(piece.shape)}")
+                arguments = engine, grad_multiplier, index, start, piece, copy.clear_grads
+                times.add(self._write(self._batch.run_piece, *arguments))
+                copy.after(param, start, count, piece)
         self._batch.advance()
+
+    def _write(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """A native call after which more is to be written. It fails cleanly, or says otherwise."""
+        was_torn, self.is_torn = self.is_torn, True
+        try:
+            return call(*arguments)
+        except Exception:
+            self.is_torn = was_torn
+            raise
 
     def run(
         self,
@@ -218,17 +221,23 @@ class Step:
             if self._overlap is not None:
                 self._overlap.background.await_all()
             self._prepare(pool, int_steps)
+        # Weights with gaps, and the copies of them that are updated.
+        pairs = [(_shards.local(work.params[i]), work.weights[i]) for work, i in self._unfit]
+        pairs = [(weight, dense) for weight, dense in pairs if dense is not weight]
+
         if self._overlap is not None:
-            self._overlap.submit(self._batch, self.params, grad_multiplier)
-        elif copy is None:
-            times.add(self._batch.run(pool.engine, grad_multiplier))
-        else:
-            self._run_in_pieces(pool.engine, grad_multiplier, copy, times)
-        for work, i in self._unfit:
-            if work.weights[i] is not (weight := _shards.local(work.params[i])):
-                if self._overlap is not None:
-                    self._overlap.background.await_update()
-                weight.data.copy_(work.weights[i])
+            self._write(self._overlap.submit, self._batch, self.params, grad_multiplier)
+        # Before a plain step, which is then one last call that Ctrl-C cannot cut short.
         for work in self._works:
             torch.autograd.graph.increment_version(work.params)
+        if copy is not None:
+            self._run_in_pieces(pool.engine, grad_multiplier, copy, times)
+        elif self._overlap is None:
+            run = functools.partial(self._batch.run, pool.engine, grad_multiplier)
+            times.add(self._write(run) if pairs else run())
+        for weight, dense in pairs:
+            if self._overlap is not None:
+                self._overlap.background.await_update()
+            weight.data.copy_(dense)
+        self.is_torn = False
         return self._batch.elements

@@ -7,7 +7,8 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from hostadam import _options
-from hostadam._optimizer import Adam, hooked_on_demand
+from hostadam._hooks import hooked_on_demand
+from hostadam._optimizer import Adam
 
 
 class _StockAdam(Adam):

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <future>
+
 #include <algorithm>
 #include <array>
 
@@ -116,6 +118,25 @@ TEST_F(DriverContract, AnEventIsRecordedInItsOwnContextAndAwaitedInAny) {
   const cuda::Context::Scope scope(other);
   EXPECT_EQ(api_.record_event.unchecked(event_.get(), stream.get()), CUDA_ERROR_INVALID_HANDLE);
   EXPECT_EQ(api_.stream_wait_event.unchecked(stream.get(), event_.get(), 0), CUDA_SUCCESS);
+}
+
+TEST(DriverContractAlone, ADestroyedStreamDoesNotWaitAndItsWorkStillRuns) {
+  const cuda::Context context(0);
+  const cuda::Context::Scope scope(context);
+  const cuda::Event done(context);
+  std::promise<void> release;
+  {
+    const cuda::Stream stream(context);
+    const auto block = [](void* gate) {
+      static_cast<std::promise<void>*>(gate)->get_future().wait();
+    };
+    ASSERT_EQ(DRIVER(cuLaunchHostFunc)(stream.get(), block, &release), CUDA_SUCCESS);
+    context.api().record_event(done.get(), stream.get());
+  }
+  EXPECT_FALSE(done.has_passed());
+  release.set_value();
+  done.synchronize();
+  EXPECT_TRUE(done.has_passed());
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-#include "cuda/staging_ring.h"
 #include "hostadam/errors.h"
+#include "memory/slab.h"
 #include "scene.h"
 
 namespace hostadam::testing {
@@ -124,7 +124,7 @@ TEST_F(PipelineOnTheDouble, PinsOneRingWhateverTheModel) {
   Scene scene({200000, 200000}, {0, 1});
   Engine engine({.slot_bytes = kSmallSlot});
   engine.step(scene.updates);
-  EXPECT_EQ(counts().pinned_bytes, cuda::StagingRing::kSlots * kSmallSlot);
+  EXPECT_EQ(counts().pinned_bytes, kRingSlots * kSmallSlot);
 }
 
 TEST_F(PipelineOnTheDouble, StagesInPageableMemoryWithOneWarningIfPinningFails) {

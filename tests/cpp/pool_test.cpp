@@ -31,6 +31,7 @@ std::size_t resident_bytes(std::span<std::byte> bytes) {
 template <class Body>
 int status_of_child(const Body& body) {
   const pid_t child = fork();
+  if (child == 0) std::signal(SIGSEGV, SIG_DFL);  // A sanitizer has its own handler.
   if (child == 0) _exit(body());
   int status = 0;
   waitpid(child, &status, 0);

@@ -64,6 +64,7 @@ class PipelineTest : public ::testing::Test {
   PipelineTest() { configure_double({}); }
   void TearDown() override {
     if (!on_the_double()) return;
+    DRIVER(double_settle)();
     const DoubleCounts left = counts();
     EXPECT_EQ(left.violations, 0);
     EXPECT_EQ(std::tuple(left.pinned_bytes, left.streams, left.events, left.context_references),

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 #include <oneapi/tbb/global_control.h>
+#include <oneapi/tbb/task_group.h>
 #include <sched.h>
 
 #include <atomic>
@@ -45,6 +46,19 @@ TEST(ThreadTeam, ItsLimitLeavesOtherUsersOfTbbAlone) {
   team.for_ranges(9,
                   [&](std::size_t, std::size_t) { inside = tbb::task_arena().max_concurrency(); });
   EXPECT_EQ(inside, before);
+}
+
+TEST(ThreadTeam, ACallersCancelledTaskDoesNotCutItsWorkShort) {
+  ThreadTeam team(0, {});
+  std::atomic<std::size_t> covered = 0;
+  const auto count = [&](std::size_t first, std::size_t last) { covered += last - first; };
+  tbb::task_group group;
+  group.run_and_wait([&] {
+    group.cancel();
+    team.for_ranges(1000, count);
+    team.for_ranges_after([&] { ++covered; }, 1000, count);
+  });
+  EXPECT_EQ(covered, 2001U);
 }
 
 }  // namespace

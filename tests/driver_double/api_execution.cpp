@@ -93,10 +93,11 @@ CUresult cuStreamCreate(CUstream* phStream, unsigned Flags) {
 }
 
 CUresult cuStreamDestroy(CUstream hStream) {
-  std::unique_ptr<CUstream_st> stream;  // Its queue finishes after the lock is released.
-  return enter(__func__, Needs::Context, [&](Machine& m, Call&) {
+  return enter(__func__, Needs::Handle, [&](Machine& m, Call&) {
     if (!m.streams.contains(hStream)) return CUDA_ERROR_INVALID_HANDLE;
-    stream = std::move(m.streams.extract(hStream).mapped());
+    // It returns at once, and what is queued still runs.
+    std::erase_if(m.destroyed, [](const auto& stream) { return stream->queue.is_idle(); });
+    m.destroyed.push_back(std::move(m.streams.extract(hStream).mapped()));
     return CUDA_SUCCESS;
   });
 }

@@ -50,6 +50,11 @@ void double_counts(DoubleCounts* counts);
 /// The `nth` call from now, counted from 1, of `symbol`, or of any symbol if null, gives `result`.
 void double_fail(const char* symbol, std::int64_t nth, CUresult result);
 
+/// Whether this thread is within a driver call or is a stream's, so that a test spares its memory.
+bool double_is_running();
+/// Waits for every destroyed and every default stream, and frees them.
+void double_settle();
+
 /// Keeps a stream busy, as a kernel would, at no cost to the CPU.
 CUresult double_compute(CUstream stream, double duration_us);
 

@@ -31,8 +31,11 @@ Machine& machine() {
   return *instance;
 }
 
-std::vector<CUcontext>& context_stack() {
-  thread_local std::vector<CUcontext> stack;
+std::pmr::vector<CUcontext>& context_stack() {
+  // Not on the heap, where it would look like a leak for as long as its thread lives.
+  thread_local std::array<std::byte, 256> room;
+  thread_local std::pmr::monotonic_buffer_resource arena(room.data(), room.size());
+  thread_local std::pmr::vector<CUcontext> stack(&arena);
   return stack;
 }
 
@@ -90,6 +93,14 @@ void double_counts(DoubleCounts* counts) {
   for (const auto& context : m.contexts) counts->context_references += context.references;
   counts->streams = static_cast<std::int64_t>(m.streams.size());
   counts->events = static_cast<std::int64_t>(m.events.size());
+}
+
+void double_settle() {
+  // They finish after the lock is released.
+  std::vector<std::unique_ptr<CUstream_st>> streams;
+  const std::scoped_lock lock(machine().mutex);
+  streams.swap(machine().destroyed);
+  for (auto& context : machine().contexts) streams.push_back(std::move(context.default_stream));
 }
 
 void double_fail(const char* symbol, std::int64_t nth, CUresult result) {

@@ -9,6 +9,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <memory_resource>
 #include <mutex>
 #include <optional>
 #include <random>
@@ -59,6 +60,7 @@ struct Machine {
   pid_t initialised_by = 0;
   std::array<CUctx_st, kDevices> contexts;
   std::map<CUstream, std::unique_ptr<CUstream_st>> streams;
+  std::vector<std::unique_ptr<CUstream_st>> destroyed;
   std::map<CUevent, std::unique_ptr<CUevent_st>> events;
   Ranges allocations;
   Ranges pinned;
@@ -75,7 +77,7 @@ struct Machine {
 };
 
 Machine& machine();
-std::vector<CUcontext>& context_stack();
+std::pmr::vector<CUcontext>& context_stack();
 
 /// No failure is injected into a call that only releases a handle: nobody could act on it.
 enum class Needs : std::uint8_t { Nothing, Init, Context, Handle };
@@ -98,6 +100,7 @@ class Call {
 
 template <class Body>
 CUresult enter(const char* symbol, Needs needs, const Body& body) {
+  const Running running;
   Call call(symbol, needs);
   return call.refusal() != CUDA_SUCCESS ? call.refusal() : body(machine(), call);
 }

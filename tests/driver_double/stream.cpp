@@ -4,7 +4,19 @@
 #include <memory>
 #include <utility>
 
+#include "control.h"
+
+namespace {
+thread_local int depth = 0;
+}  // namespace
+
+bool double_is_running() { return depth != 0; }
+
 namespace driver_double {
+
+Running::Running() { ++depth; }
+
+Running::~Running() { --depth; }
 
 Clock::duration microseconds(double count) {
   return std::chrono::duration_cast<Clock::duration>(
@@ -61,7 +73,13 @@ void Stream::submit(bool instant, std::function<void()> operation) {
   }
 }
 
+bool Stream::is_idle() {
+  const std::scoped_lock lock(mutex_);
+  return operations_.empty();
+}
+
 void Stream::work() {
+  const Running running;
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return closing_ || !operations_.empty(); });

@@ -18,6 +18,14 @@ using Marker = std::shared_future<Clock::time_point>;
 Clock::duration microseconds(double count);
 bool is_known(const Marker& marker);
 
+/// Marks this thread as being within the double, for double_is_running().
+struct Running {
+  Running();
+  Running(const Running&) = delete;
+  Running& operator=(const Running&) = delete;
+  ~Running();
+};
+
 /// A worker thread that runs operations in order. It keeps a simulated clock, so that waking late
 /// does not make the link slower.
 class Stream {
@@ -32,6 +40,7 @@ class Stream {
   void run(Clock::duration duration, std::function<void()> effect);
   void wait_for(const Marker& marker);
   Marker mark();
+  [[nodiscard]] bool is_idle();
   [[nodiscard]] std::size_t queued() const { return unfinished_; }
 
  private:

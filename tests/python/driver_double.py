@@ -69,6 +69,7 @@ def counts() -> Counts:
 
 
 def fail(symbol: str, nth: int, result: int) -> None:
+    """An empty `symbol` counts every call."""
     _lib.double_fail(symbol.encode(), ctypes.c_int64(nth), result)
 
 

@@ -18,7 +18,10 @@ NATIVE, AARCH64 = ROOT / "build/native", ROOT / "build/aarch64"
 QEMU_AARCH64 = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 COUNT, STEPS = 131, 4
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from x86-64")
+pytestmark = [
+    pytest.mark.toolchain,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from x86-64"),
+]
 
 
 @pytest.fixture(scope="module")

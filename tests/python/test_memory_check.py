@@ -117,3 +117,10 @@ def test_a_load_counts_the_state_that_it_replaces(machine):
     twins.train(1)
     with pytest.raises(MemoryError, match="the machine's memory"):
         hostadam.AdamW([torch.zeros(MIB)]).load_state_dict(other.state_dict())
+
+
+def test_a_throttling_limit_under_a_mount_point_with_a_space(machine):
+    mount = r"3 2 0:1 / /my\040cg rw - cgroup2 none rw"
+    machine.write({"proc/self/cgroup": "0::/job", "proc/self/mountinfo": mount})
+    machine.write({"memory.high": 1000, "memory.max": "max", "memory.current": 400}, "my cg/job")
+    assert [room.free_bytes for room in hostadam._host.memory.rooms()][1:] == [600]

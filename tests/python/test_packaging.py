@@ -1,23 +1,35 @@
-"""A wheel built as `pip install` builds it works away from the checkout, with no compiler."""
+"""A wheel built from the sdist passes auditwheel, and works elsewhere with no compiler."""
 
+import os
 import subprocess
 import sys
 import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from twins import run_python
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.toolchain
 def test_an_isolated_build_runs_with_an_empty_path(tmp_path):
-    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT]
-    subprocess.run(build, check=True)
-    (wheel,) = tmp_path.glob("*.whl")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
+    (built,) = tmp_path.glob("*.whl")
+    repair = [sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", tmp_path / "out", built]
+    tools = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run(repair, check=True, env={**os.environ, "PATH": tools})
+    (wheel,) = tmp_path.glob("out/*manylinux*.whl")
     site = tmp_path / "site"
     zipfile.ZipFile(wheel).extractall(site)
     assert list(site.glob("hostadam/lib/tbb-licence/*"))
+    names = {path.name for path in site.rglob("*")}
+    assert names >= {"py.typed", "_core.pyi", "LICENSE", "NOTICE", "xsimd.txt", "pybind11.txt"}
+    # The licence of Intel's binary forbids changing it.
+    (tbb,) = site.rglob("libtbb*")
+    assert tbb.read_bytes() == zipfile.ZipFile(built).read("hostadam/lib/libtbb.so.12")
 
     needed = subprocess.check_output(["readelf", "-d", *site.glob("hostadam/*.so")], text=True)
     assert "torch" not in needed
@@ -41,8 +53,23 @@ def test_runs_on_the_older_tbb_of_a_process_that_loaded_one_first():
     (older,) = Path("/usr/lib").glob("*/libtbb.so.12")
     code = """
         import torch
-        from twins import Twins
+        import pytest
+
+from twins import Twins
         Twins(torch.clone, shapes=[(1 << 20,)]).train()
         assert "hostadam/lib/libtbb" not in open("/proc/self/maps").read()
     """
     run_python(code, LD_PRELOAD=str(older))
+
+
+def test_another_tbb_loaded_after_ours():
+    (other,) = Path("/usr/lib").glob("*/libtbb.so.12")
+    code = """
+        import ctypes, sys, torch
+        from twins import Twins
+        twins = Twins(torch.clone, shapes=[(1 << 20,)])
+        twins.train()
+        assert ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL).TBB_runtime_interface_version() > 0
+        twins.train()
+    """
+    run_python(code, other)

@@ -13,6 +13,7 @@ import torch
 
 from hostadam import _core
 from hostadam._host import cores, memory, system
+from hostadam._integrations.zero_offload import KNOWN_VERSION
 from hostadam._optimizer import AdamW
 
 _TIMED_ELEMENTS = 1 << 25
@@ -88,9 +89,11 @@ def _software() -> Iterator[Finding]:
             version = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             continue
-        other = name == "deepspeed" and version != "0.20.4"
+        other = name == "deepspeed" and version != KNOWN_VERSION
         yield Finding(
-            name, version, "One-pass offload is known to apply on 0.20.4." if other else ""
+            name,
+            version,
+            f"One-pass offload is known to apply on {KNOWN_VERSION}." if other else "",
         )
 
 

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-from hostadam import _moments
+from hostadam import _core, _moments
 from hostadam._overlap.settings import BYTES_IN_FLIGHT
 
 SHARDINGS = ("ddp", "fsdp", "zero1", "zero2", "zero3")
 WEIGHT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-RING_BYTES = 96 << 20
 _PRECISION_BYTES = {"bfloat16": 2, "float16": 4, "float32": 0}
 
 
@@ -74,7 +73,7 @@ def options(job: Job) -> list[Option]:
         else:
             use = f'hostadam.AdamW(model.parameters(), state_dtype="{name}")'
             on_host = moments + _PRECISION_BYTES[job.dtype]
-            ring = RING_BYTES * job.gpus
+            ring = _core.RING_BYTES * job.gpus
             on_gpu = width * grads
             if job.overlaps:
                 use += " and opt.overlap(model)"

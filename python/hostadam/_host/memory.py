@@ -33,6 +33,8 @@ def rooms() -> list[Room]:
         stat = system.fields(folder / "memory.stat")
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
+            # Past this a job is not killed, but stalls.
+            ("memory.high", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
             limit, usage = system.read(folder / limit_file), system.read(folder / usage_file)

@@ -33,7 +33,11 @@ def cgroup_folders(controller: str) -> Iterator[Path]:
     memberships = [line.split(":", 2) for line in read("/proc/self/cgroup").splitlines()]
     for line in read("/proc/self/mountinfo").splitlines():
         left, _, right = line.partition(" - ")
-        (*_, mounted, mount_point), (kind, *_, options) = left.split()[:5], right.split()
+        kind, *_, options = right.split()
+        mounted, mount_point = (
+            re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)
+            for field in left.split()[3:5]
+        )
         for _, controllers, path in memberships:
             v1 = kind == "cgroup" and controller in {*options.split(",")} & {
                 *controllers.split(",")

@@ -82,6 +82,7 @@ def _prepare(optimizer: Adam) -> None:
         raise ValueError(
             "hostadam: DeepSpeed cannot reshard int8 state; use state_dtype 'bfloat16' under it"
         )
+    optimizer._runtime.refused_formats.add("int8")
     optimizer._runtime.int_steps = optimizer._runtime.state_is_viewed = True
     # DeepSpeedCPUAdam needs this key to resume from our checkpoints.
     for settings in (optimizer.defaults, *optimizer.param_groups):

@@ -34,7 +34,8 @@ _METHODS = {
         "_reassign_or_swap_out_partitioned_parameters",
     },
 }
-# fingerprint() of the two classes in DeepSpeed 0.20.4.
+# fingerprint() of the two classes in this release of DeepSpeed.
+KNOWN_VERSION = "0.20.4"
 KNOWN = {"3e50a8f367188189", "8220cf34d2481142"}
 _WHOLE = sys.maxsize
 _PAGEABLE_PIECE = 1 << 24

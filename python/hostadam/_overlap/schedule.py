@@ -134,8 +134,13 @@ class Overlap:
         state = _shards.local_state(self._state.get(param))
         if batch.add([weight], [grad], [state], *settings):
             return False
-        if batch.submit_early(self.background, parked):
-            slot.early = settings, weight._version, weight.data_ptr()
+        # Marked first, so that Ctrl-C cannot leave an update that nobody knows of.
+        slot.early = settings, weight._version, weight.data_ptr()
+        try:
+            batch.submit_early(self.background, parked)
+        finally:
+            if not parked.holds_weight:
+                slot.early = None
         return slot.early is not None
 
     def resolve(self, param: Tensor, grad: Tensor, settings: _step.GroupSettings) -> Any:
@@ -185,6 +190,7 @@ class Overlap:
         batch.submit(self.background, grad_multiplier, order)
         self._end_early_updates()
         self.may_start_early = True
+        self.guard.arm()
 
     def _end_early_updates(self) -> None:
         for slot in self._early_slots():
