@@ -184,7 +184,7 @@ def draw(path: Path) -> None:
         "gradients": "C7",
         "weights": "C8",
     }
-    schedules = {
+    schedules: dict[str, Any] = {
         "plain step": ([("backward", 0, 2), ("forward", 3, 1)], [("update", 2, 1)]),
         "overlap": (
             [("backward", 0, 2), ("forward", 2.15, 1)],

@@ -13,7 +13,7 @@ import hostadam
 import workloads
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
-import driver_double
+import driver_double as driver_double
 
 # Assumed, not measured: what a copy adds on the link, and the CPU time of a call or a batch entry.
 COSTS = {"copy_us": 1.5, "call_us": 3.0, "batch_entry_us": 0.5}

@@ -130,7 +130,6 @@ void add_case(const Case& shape, bool& failed) {
       state.SkipWithError(error.what());
     }
   };
-  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns it
   benchmark::RegisterBenchmark(name.c_str(), run)
       ->UseManualTime()
       ->Iterations(kRounds)

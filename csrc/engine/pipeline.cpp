@@ -22,7 +22,7 @@ struct SlotLayout {
       }
       if (job->reads_grad()) grad_bytes = std::max(grad_bytes, element_bytes(spans.grad_dtype));
     }
-    const std::size_t room = slot_bytes / (weight_bytes + grad_bytes);
+    const std::size_t room = slot_bytes / std::max<std::size_t>(weight_bytes + grad_bytes, 1);
     elements = std::min(list.chunk_elements(), room - (room % kCutElements));
   }
 

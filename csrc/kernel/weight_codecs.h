@@ -71,14 +71,14 @@ struct SplitWeight : WeightArrays<Isa, std::uint16_t> {
 
   [[nodiscard]] Pair<Isa> load(std::size_t i) const {
     using Signed = SignedHalves<Isa>;
-    const auto coarse =
-        xsimd::bitwise_cast<std::int16_t>(Halves<Isa>::load_unaligned(this->source + i));
-    // Beside an old remainder, a zero would wrap to NaN and an infinity turn finite. The sum puts
-    // just the magnitudes from 1 to 0x7f7f above 0x80.
-    const auto has_fine = ((coarse & Signed(0x7fff)) + Signed(0x80)) > Signed(0x80);
-    const Signed fine = xsimd::select(has_fine, Signed::load_unaligned(remainder + i), Signed(0));
+    const auto coarse = Halves<Isa>::load_unaligned(this->source + i);
+    // Beside an old remainder, a zero would wrap to NaN and an infinity turn finite. The sum, which
+    // is unsigned so that it may wrap, puts just the magnitudes from 1 to 0x7f7f above 0x80.
+    const auto rank = (coarse & Halves<Isa>(0x7fff)) + Halves<Isa>(0x80);
+    const Signed fine = xsimd::select(xsimd::bitwise_cast<std::int16_t>(rank) > Signed(0x80),
+                                      Signed::load_unaligned(remainder + i), Signed(0));
     return Isa::join(xsimd::bitwise_cast<std::uint16_t>(fine),
-                     xsimd::bitwise_cast<std::uint16_t>(coarse + (fine >> 15)));
+                     coarse + xsimd::bitwise_cast<std::uint16_t>(fine >> 15));
   }
 
   void store(std::size_t i, const Pair<Isa>& value) const {

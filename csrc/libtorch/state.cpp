@@ -169,6 +169,7 @@ std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, StateDTyp
   }
   std::vector<Block> blocks = allocate_blocks(sizes_bytes, numa_node);
   std::vector<std::span<std::byte>> fresh;
+  fresh.reserve(blocks.size());
   for (const Block& block : blocks) fresh.push_back(block.bytes());
   engine.first_touch(fresh);
 

@@ -131,7 +131,8 @@ void Background::scan(TensorReader& reader, py::handle object, Ticket& needed,
     }
     const auto start = reinterpret_cast<std::uintptr_t>(view->data());
     auto range = std::ranges::lower_bound(ranges_, start + view->extent_bytes(), {}, &Range::start);
-    while (range != ranges_.begin() && (--range)->reach > start) {
+    while (range != ranges_.begin() && std::prev(range)->reach > start) {
+      --range;
       if (range->end > start) needed = std::max(needed, range->ticket);
     }
   }

@@ -57,7 +57,7 @@ struct Coefficients {
 };
 
 /// `count` elements of each array of one tensor. Nothing is owned, and no alignment is needed.
-struct Spans {
+struct Spans {  // NOLINT(clang-analyzer-optin.performance.Padding): ordered for the reader
   std::size_t count = 0;
   void* weight = nullptr;
   DType weight_dtype = DType::Float32;

@@ -52,7 +52,7 @@ def _in_range(name: str, label: str, value: Any, below: float = math.inf) -> flo
 
 def _pair(betas: Any) -> tuple[Any, Any]:
     try:
-        first, second = () if isinstance(betas, str | Mapping) else betas
+        first, second = [] if isinstance(betas, str | Mapping) else betas
     except (TypeError, ValueError):
         raise ValueError(f"betas must be a pair of numbers, but is {betas!r}") from None
     return first, second

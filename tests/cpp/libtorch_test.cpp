@@ -26,7 +26,7 @@ State& state_of(optim::Optimizer& optimizer, const Tensor& param) {
 
 Tensor precise(const Tensor& param, const ParamState& state) {
   if (state.arrays.contains("master")) return state.arrays.at("master");
-  const Tensor wide = param.detach().to(at::kFloat).contiguous();
+  Tensor wide = param.detach().to(at::kFloat).contiguous();
   if (!state.arrays.contains("remainder")) return wide;
   return (wide.view(at::kInt) + state.arrays.at("remainder").to(at::kInt)).view(at::kFloat);
 }

@@ -39,13 +39,20 @@ def launch(folder, *program, ranks=RANKS, prefix=(), **environment):
     return result.stdout
 
 
-def run_on_ranks(folder, name, ranks=RANKS):
+def run_on_ranks(folder, *names, ranks=RANKS):
     options = ["-qx", "--tb=short", "-p", "no:cacheprovider", "--disable-warnings"]
-    launch(folder, "-m", "pytest", *options, ROOT / "tests/ranks" / name, ranks=ranks)
+    launch(
+        folder,
+        "-m",
+        "pytest",
+        *options,
+        *(ROOT / "tests/ranks" / name for name in names),
+        ranks=ranks,
+    )
 
 
 def test_deepspeed_and_torchs_own_parallelism_then_their_checkpoints_on_one_rank(tmp_path):
-    run_on_ranks(tmp_path, "test_torch_parallel.py")
+    run_on_ranks(tmp_path, "test_torch_parallel.py", "test_overlap_on_ranks.py")
     run_on_ranks(tmp_path, "test_deepspeed.py")
     run_on_ranks(tmp_path, "test_resharding.py", ranks=1)
 

@@ -53,9 +53,7 @@ def test_runs_on_the_older_tbb_of_a_process_that_loaded_one_first():
     (older,) = Path("/usr/lib").glob("*/libtbb.so.12")
     code = """
         import torch
-        import pytest
-
-from twins import Twins
+        from twins import Twins
         Twins(torch.clone, shapes=[(1 << 20,)]).train()
         assert "hostadam/lib/libtbb" not in open("/proc/self/maps").read()
     """

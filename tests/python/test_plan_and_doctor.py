@@ -29,7 +29,7 @@ def test_the_host_figure_is_within_five_percent_of_the_measured_one():
         for dtype in sizing.WEIGHT_BYTES:
             param = driver_double.adopt(torch.ones(1 << 27, dtype=getattr(torch, dtype)))
             param.grad = param.detach().as_subclass(type(param))
-            for option in sizing.options(sizing.Job(1 << 27, dtype, 1, "ddp", False, False))[1:]:
+            for option in sizing.options(sizing.Job(1 << 27, dtype, 1, "ddp", False))[1:]:
                 model = type("Model", (), {"parameters": lambda: [param]})
                 start = memory()
                 optimizer = eval(option.use)

@@ -114,7 +114,7 @@ def test_state_asks_for_its_node(monkeypatch):
     policies = dict(line.split()[:2] for line in system.read("/proc/self/numa_maps").splitlines())
     if not policies:
         pytest.skip("this kernel has no NUMA support")
-    assert policies[f"{address:x}"] == "prefer:0"
+    assert policies[f"{address - address % 4096:x}"] == "prefer:0"
 
 
 def test_idle_workers_sleep():

@@ -5,10 +5,14 @@ import warnings
 
 import pytest
 import torch
+from hypothesis import settings
 from torch.testing._internal import common_optimizers
 
 import hostadam
 from twins import DTYPES, Twins
+
+# That import loads a profile of its own.
+settings.load_profile("seeded")
 
 NAMES = ["Adam", "AdamW"]
 # torch refuses these for the sake of its foreach kernels. Here they simply work.

@@ -18,7 +18,7 @@ class Job(NamedTuple):
     gpus: int
     sharding: str
     accumulates: bool
-    overlaps: bool
+    overlaps: bool = False
 
 
 class Option(NamedTuple):

@@ -109,6 +109,8 @@ class Slot:
         parked, stand_in = self.parked, self.stand_in
         if parked is None or stand_in is None or stand_in.dtype != grad.dtype:
             return False
+        if stand_in.device != grad.device:
+            return False
         held = parked.tensor.dtype
         return held == torch.float32 or (held == grad.dtype and not parked.accumulate)
 

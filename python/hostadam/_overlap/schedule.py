@@ -127,13 +127,14 @@ class Overlap:
         if self.clips or self._shares_weights or not fits:
             return False
         index = self._group_of[id(param)]
-        if (settings := self._early_settings.get(index)) is None:
-            settings = _step.GroupSettings.of(self._groups[index], index)
-            self._early_settings[index] = settings
+        settings = self._early_settings.get(index) or _step.GroupSettings.of(
+            self._groups[index], index
+        )
         batch = _core.Batch()
         state = _shards.local_state(self._state.get(param))
         if batch.add([weight], [grad], [state], *settings):
             return False
+        self._early_settings[index] = settings
         # Marked first, so that Ctrl-C cannot leave an update that nobody knows of.
         slot.early = settings, weight._version, weight.data_ptr()
         try:
