@@ -151,6 +151,10 @@ def test_attention_keeps_its_fast_path_in_evaluation(late):
 
 @pytest.mark.parametrize("regional", [False, True])
 def test_compiled_code_waits_and_is_compiled_once(regional):
+    class Head(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x.tanh(), self.weight, self.bias)
+
     graphs = []
 
     def backend(graph, _):
@@ -160,7 +164,7 @@ def test_compiled_code_waits_and_is_compiled_once(regional):
     def run(overlaps):
         torch.manual_seed(0)
         torch._dynamo.reset()
-        model = nn.Sequential(nn.Linear(2048, 2048), nn.Sequential(nn.Tanh(), nn.Linear(2048, 2)))
+        model = nn.Sequential(nn.Linear(2048, 2048), Head(2048, 2))
         if regional:
             model[1].compile(backend=backend, fullgraph=True)
         else:
