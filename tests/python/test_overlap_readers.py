@@ -50,7 +50,7 @@ READERS = {
 
 
 @pytest.fixture
-def late(double):
+def late(request, double):
     """A pair whose last step has only just been queued."""
     pair = Pair(double.move, torch.bfloat16)
     pair.train(batches(2))
@@ -59,11 +59,12 @@ def late(double):
     pair.plain.step()
     pair.backward(3)
     pair.ours.synchronize()
-    double.configure(copy_us=2500)
+    double.configure(copy_us=getattr(request, "param", 2500))
     pair.ours.step()
     return pair
 
 
+@pytest.mark.parametrize("late", [60_000], indirect=True)
 def test_step_returns_before_the_weights_are_in_place(late):
     with torch._C.DisableTorchFunction():
         assert not torch.equal(late.model.shared.weight, late.plain_model.shared.weight)
@@ -92,11 +93,12 @@ def test_a_module_whose_extension_bypasses_torch(late):
 
 
 def test_clearing_and_metadata_do_not_wait(late):
+    waited = late.ours.stats()["overlap"]["seconds_waited_for_weights"]
     late.ours.zero_grad(set_to_none=False)
     late.model.zero_grad()
     weight = late.model.shared.weight
     assert (weight.shape, weight.dtype, weight.numel()) == ((16, 16), torch.bfloat16, 256)
-    assert late.ours.stats()["overlap"]["seconds_waited_for_weights"] < 0.01
+    assert late.ours.stats()["overlap"]["seconds_waited_for_weights"] == waited
 
 
 def test_a_layer_waits_only_for_its_own_weights(double):
