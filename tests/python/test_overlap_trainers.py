@@ -89,7 +89,7 @@ def test_lightning(limit, early):
             barebones=True,
         )
         if overlaps:
-            hostadam.overlap(trainer, early=early)
+            hostadam.overlap(trainer, early=str(early))  # As a config file gives it.
         trainer.fit(task := Task(), torch.utils.data.DataLoader(range(5)))
         assert (task.parked_bytes > 0) == overlaps
         return trainer.optimizers[0]

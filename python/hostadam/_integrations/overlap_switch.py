@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import nn
 
+from hostadam import _options
 from hostadam._integrations.patching import ours
 from hostadam._optimizer import Adam
 from hostadam._overlap import settings
@@ -21,7 +22,7 @@ class _Switch:
     """Keeps overlap on from the start of training to its end."""
 
     def __init__(self, early: bool, options: dict[str, Any]) -> None:
-        self.early = early
+        self.early = _options.flag("early", early)
         self._options = options
         self.undo = contextlib.ExitStack()
 
@@ -39,11 +40,12 @@ class _Switch:
             )
         if settings.is_replicated(model):
             reader = "DDP"
-        offloads = self._options.get("offload_gradients", True) and reader is None
+        asked = _options.flag("offload_gradients", self._options.get("offload_gradients", True))
+        offloads = asked and reader is None
         if reader is not None:
             _log.warning("hostadam: overlap is on, and gradients stay in place for %s", reader)
+        self.undo.callback(setattr, inner, "max_grad_norm", inner.max_grad_norm)
         if offloads and limit > 0:
-            self.undo.callback(setattr, inner, "max_grad_norm", inner.max_grad_norm)
             inner.max_grad_norm = min(limit, inner.max_grad_norm or math.inf)
         options = {**self._options, "offload_gradients": offloads}
         inner.overlap(model, micro_batches=micro_batches if self.early else None, **options)
@@ -100,7 +102,6 @@ def _add_to_lightning(trainer: Any, switch: _Switch) -> None:
             model = trainer.strategy.model
             if inner := switch.turn_on(trainer.optimizers[0], model, limit, accumulation, reader):
                 own = inner.max_grad_norm
-                switch.undo.callback(setattr, inner, "max_grad_norm", own)
 
                 def clip(_: Any, clip_val: float) -> None:
                     # A module's configure_gradient_clipping may choose another value at each step.
