@@ -9,7 +9,6 @@
 namespace hostadam {
 namespace {
 
-constexpr std::size_t kSlots = kRingSlots;
 constexpr std::size_t kFewestSlotBytes = kCutElements * 2 * sizeof(float);
 
 /// A slot holds a chunk's weights, then its gradients, each at the widest dtype that has to cross.
@@ -141,7 +140,7 @@ std::size_t Pipeline::staging_bytes() const {
 }
 
 cuda::Link& Pipeline::open_link(int device) {
-  cuda::Link& link = links_.try_emplace(device, device, kSlots).first->second;
+  cuda::Link& link = links_.try_emplace(device, device, kRingSlots).first->second;
   const std::scoped_lock lock(ring_mutex_);
   if (!ring_) ring_.emplace(link.context(), slot_bytes_, numa_node_, warnings_);
   return link;
@@ -168,13 +167,13 @@ void Pipeline::stream_chunks(std::vector<Chunk>& chunks, const OnFinished& on_fi
   const auto download = [&](std::size_t k) {
     if (k >= chunks.size()) return;
     Chunk& chunk = chunks[k];
-    chunk.slot = ring_->slot(k % kSlots);  // NOLINT(bugprone-unchecked-optional-access)
+    chunk.slot = ring_->slot(k % kRingSlots);  // NOLINT(bugprone-unchecked-optional-access)
     std::vector<const cuda::Event*> after = chunk.new_fences();
-    if (k >= kSlots) after.push_back(chunks[k - kSlots].uploaded);
-    chunk.downloaded = &chunk.link->download(k % kSlots, chunk.copies(true), after);
+    if (k >= kRingSlots) after.push_back(chunks[k - kRingSlots].uploaded);
+    chunk.downloaded = &chunk.link->download(k % kRingSlots, chunk.copies(true), after);
   };
   const auto upload = [&](std::size_t k) {
-    chunks[k].uploaded = &chunks[k].link->upload(k % kSlots, chunks[k].copies(false));
+    chunks[k].uploaded = &chunks[k].link->upload(k % kRingSlots, chunks[k].copies(false));
   };
 
   std::size_t finished = 0;
@@ -184,10 +183,10 @@ void Pipeline::stream_chunks(std::vector<Chunk>& chunks, const OnFinished& on_fi
   };
   // A download has waited for the upload that last used its slot.
   const auto has_arrived = [&](std::size_t k, std::size_t downloaded) {
-    return k + kSlots <= downloaded || (on_finished && chunks[k].uploaded->has_passed());
+    return k + kRingSlots <= downloaded || (on_finished && chunks[k].uploaded->has_passed());
   };
 
-  for (std::size_t k = 0; k < kSlots; ++k) download(k);
+  for (std::size_t k = 0; k < kRingSlots; ++k) download(k);
   for (std::size_t k = 0; k < chunks.size(); ++k) {
     const Chunk& chunk = chunks[k];
     chunk.downloaded->synchronize();
@@ -197,7 +196,7 @@ void Pipeline::stream_chunks(std::vector<Chunk>& chunks, const OnFinished& on_fi
     const auto recycle = [&] {
       if (k == 0) return;
       upload(k - 1);
-      download(k - 1 + kSlots);
+      download(k - 1 + kRingSlots);
     };
     const std::size_t elements =
         std::min(chunk.layout.elements, chunk.list->plan.length() - chunk.begin);

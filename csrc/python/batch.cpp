@@ -144,11 +144,7 @@ std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& gra
     if (i + kAhead < count) {
       for (const py::handle tensor : entries_[first + i + kAhead].all()) prefetch_tensor(tensor);
     }
-    if (read(entries_[first + i], options, amsgrad, state_dtype)) {
-      entry_of_update_.push_back(first + i);
-    } else {
-      left_out.push_back(i);
-    }
+    if (!read(entries_[first + i], options, amsgrad, state_dtype)) left_out.push_back(i);
   }
   return left_out;
 }
@@ -186,15 +182,15 @@ void Batch::submit(Background& background, double grad_multiplier,
   std::vector<Background::Owners> owners;
   for (const std::size_t i : order) {
     ordered.push_back(updates_.at(i));
-    owners.push_back(entries_[entry_of_update_[i]].arrays());
+    owners.push_back(entries_[i].arrays());
   }
   background.update(ordered, grad_multiplier, std::move(owners));
   advance();
 }
 
 bool Batch::submit_early(Background& background, const py::object& parked) {
-  const Entry& entry = entries_[entry_of_update_.at(0)];
-  updates_[0].action = Action::UpdateEarly;
+  const Entry& entry = entries_.at(0);
+  updates_.at(0).action = Action::UpdateEarly;
   return background.park(updates_[0], entry.grad, parked, entry.arrays());
 }
 

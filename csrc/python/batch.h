@@ -32,7 +32,8 @@ class Batch {
   /// receives the new weights too.
   StepSeconds run_piece(Engine& engine, double grad_multiplier, std::size_t index,
                         std::size_t start, pybind11::handle copy, bool clear_grad);
-  /// Leaves the step to the background in the given order of positions, then calls advance().
+  /// Leaves the step to the background in the given order of positions, then calls advance(). This
+  /// and submit_early() are for a batch that has left nothing out.
   void submit(Background& background, double grad_multiplier,
               const std::vector<std::size_t>& order);
   /// For a batch of one: updates its state in the background, and leaves the weight in `parked`.
@@ -64,7 +65,6 @@ class Batch {
   TensorReader reader_;
   std::vector<Entry> entries_;
   std::vector<TensorUpdate> updates_;
-  std::vector<std::size_t> entry_of_update_;
   /// The value of a `step` tensor, or else the state that holds an int, as DeepSpeed's do.
   std::vector<std::variant<float*, pybind11::handle>> counters_;
 
