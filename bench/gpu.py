@@ -36,7 +36,7 @@ MAX_NORM = 1.0
 ROUNDS, TIMED_PER_TURN = 3, 3
 # Vocabulary, context, width, layers.
 SIZES = {"cuda": (32768, 1024, 2048, 18), "cpu": (512, 32, 128, 2)}
-# 32k tokens a step take about 50 GiB of activations.
+# By estimate, 32k tokens a step take 50 GiB of activations.
 BATCHES = {"cuda": 32, "cpu": 4}
 
 
