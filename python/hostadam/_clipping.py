@@ -70,6 +70,19 @@ class _Ranks:
             )
         return copies * (len(self.members) // len(spanned) if self._setting == "replicated" else 1)
 
+    def gather(self, value: float, params: list[Tensor]) -> list[float]:
+        """Returns every rank's value. Adding the other ranks' zeros to a value is exact."""
+        device = torch.device("cpu")
+        if "cpu:" not in dist.get_backend_config(self.group):
+            # A rank need not have made its GPU current, so its parameters' device comes first.
+            own = (part.device for part in map(_shards.local, params) if part.is_cuda)
+            device = next(own, torch.device("cuda"))
+        values = [0.0] * len(self.members)
+        values[dist.get_rank(self.group)] = value
+        tensor = torch.tensor(values, dtype=torch.float64, device=device)
+        dist.all_reduce(tensor, group=self.group)
+        return tensor.tolist()
+
 
 def global_norm(
     params: list[Tensor],
@@ -86,11 +99,10 @@ def global_norm(
 
     ranks = _Ranks(group_setting)
     # Also for those without a gradient here, so that no rank waits for one that has raised.
+    all_params = list(all_params)
     copies = {id(param): ranks.copies(param) for param in all_params}
-    parts = [0.0] * len(ranks.members)
     mine = math.fsum(square / copies[id(p)] for p, square in zip(params, squares, strict=True))
-    dist.all_gather_object(parts, mine, ranks.group)
-    return math.sqrt(math.fsum(parts))
+    return math.sqrt(math.fsum(ranks.gather(mine, all_params)))
 
 
 def clip_factor(norm: float, max_norm: float) -> float:
