@@ -35,7 +35,11 @@ def main() -> None:
     parser.add_argument("--batch-size", type=positive, default=8)
     parser.add_argument("--lr", type=float, help="default: 2e-3, or 1e-4 with --model")
     parser.add_argument(
-        "--dtype", type=str.lower, choices=["bfloat16", "float32"], default="bfloat16"
+        "--dtype",
+        type=str.lower,
+        choices=["bfloat16", "float32"],
+        default="bfloat16" if torch.cuda.is_available() else "float32",
+        help="default: bfloat16 on a GPU, and float32 on the CPU, where bfloat16 can be very slow",
     )
     parser.add_argument("--overlap", action="store_true", help="hide the update behind forward")
     args = parser.parse_args()
@@ -73,7 +77,8 @@ def main() -> None:
     host_bytes = optimizer.stats()["host_bytes"]
     state_bytes = host_bytes["total"] - host_bytes["staging"]
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(f"model        {count / 1e6:.1f}M parameters, {args.dtype}, on {device}")
+    place = f"{device} ({torch.cuda.get_device_name()})" if device.type == "cuda" else device
+    print(f"model        {count / 1e6:.1f}M parameters, {args.dtype}, on {place}")
     print(f"loss         {losses[0]:.3f} -> {statistics.mean(losses[-10:]):.3f}")
     print(f"step time    {statistics.median(step_seconds) * 1e3:.2f} ms")
     print(
