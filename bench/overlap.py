@@ -1,10 +1,11 @@
-"""How much of the update overlap hides. SIMULATED, on the driver's test double.
+"""How much of the update overlap hides, on the SIMULATED GPU.
 
-The model computes nothing: each layer keeps the double's stream busy for its share of the time.
+The model computes nothing: each layer keeps the GPU's stream busy for its share of the time.
 The hooks' cost is then measured on a real Llama whose tensors are tiny.
 """
 
 import harness  # isort: skip
+from simulation import COSTS, simulated_gpu  # isort: skip
 
 import argparse
 import functools
@@ -18,7 +19,6 @@ from torch import Tensor, nn
 
 import hostadam
 import workloads
-from pipeline import COSTS, driver_double
 
 LINK_GB_PER_S = 25.0
 ITERATIONS = 3
@@ -40,35 +40,34 @@ class Busy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: "Layer", *weights: Tensor) -> Tensor:
         ctx.layer = layer
-        driver_double.compute(layer.stream, layer.seconds)
+        simulated_gpu.compute(layer.seconds)
         return x.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        driver_double.compute(ctx.layer.stream, 2 * ctx.layer.seconds)
+        simulated_gpu.compute(2 * ctx.layer.seconds)
         return grads[0], None, *(grad.detach() for grad in ctx.layer.grads)
 
 
 class Layer(nn.Module):
-    def __init__(self, shapes: workloads.Shapes, stream: Any) -> None:
+    def __init__(self, shapes: workloads.Shapes) -> None:
         super().__init__()
-        self.stream, self.seconds = stream, 0.0
+        self.seconds = 0.0
         for i, weight in enumerate(workloads.random_tensors(shapes, torch.bfloat16, 0)):
-            self.register_parameter(str(i), nn.Parameter(weight))
+            self.register_parameter(str(i), nn.Parameter(weight.cuda()))
         # Their memory is reused, as a GPU's allocator would.
-        self.grads = [driver_double.adopt(torch.zeros_like(p)) for p in self.parameters()]
+        self.grads = [torch.zeros_like(p) for p in self.parameters()]
 
     def forward(self, x: Tensor) -> Any:
         return Busy.apply(x, self, *self._parameters.values())
 
 
 class Job:
-    def __init__(self, name: str, stream: Any) -> None:
+    def __init__(self, name: str) -> None:
         shapes, self.is_tied = MODELS[name]
-        self.layers = [Layer(layer, stream) for layer in shapes]
-        self.model = driver_double.move(nn.Sequential(*self.layers))
+        self.layers = [Layer(layer) for layer in shapes]
+        self.model = nn.Sequential(*self.layers)
         self.optimizer = hostadam.AdamW(self.model.parameters())
-        self.stream = stream
         self.sizes = [sum(p.numel() for p in layer.parameters()) for layer in self.layers]
 
     def set_forward_seconds(self, seconds: float) -> None:
@@ -82,10 +81,10 @@ class Job:
         """Seconds an iteration, once the first has filled the pipeline."""
         ends = []
         for _ in range(1 + ITERATIONS):
-            self.model(torch.ones((), requires_grad=True)).backward()
+            self.model(torch.ones((), device="cuda", requires_grad=True)).backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
-            driver_double.synchronize(self.stream)
+            torch.cuda.current_stream().synchronize()
             ends.append(time.perf_counter())
         self.optimizer.synchronize()
         return (ends[-1] - ends[0]) / ITERATIONS
@@ -95,7 +94,7 @@ def update_seconds(job: Job, clips: bool) -> float:
     """How long the update takes in the background when the device has nothing else to do."""
     job.set_forward_seconds(0)
     start = time.perf_counter()
-    job.model(torch.ones((), requires_grad=True)).backward()
+    job.model(torch.ones((), device="cuda", requires_grad=True)).backward()
     job.optimizer.synchronize()
     middle = time.perf_counter()
     job.optimizer.step()
@@ -114,19 +113,18 @@ def hidden_share(job: Job, clips: bool, slack: float) -> tuple[float, float]:
 
 
 def hidden_shares(name: str, clips: bool, rounds: int) -> list[str]:
-    with driver_double.current_stream() as stream:
-        driver_double.configure(link_gb_per_s=LINK_GB_PER_S, skip_bytes=True, **COSTS)
-        job = Job(name, stream)
-        job.optimizer.max_grad_norm = 1.0 if clips else None
-        job.optimizer.overlap(job.model, micro_batches=None if clips else 1)
-        job.iterate()
-        parked = job.optimizer.stats()["host_bytes"]["gradients"] / sum(job.sizes)
-        runs: list[list[tuple[float, float]]] = [[] for _ in COLUMNS]
-        for _ in range(rounds):
-            for run, (trains_embedding, slack) in zip(runs, COLUMNS.values(), strict=True):
-                job.layers[0].requires_grad_(trains_embedding)
-                run.append(hidden_share(job, clips, slack))
-        job.optimizer.overlap(None)
+    simulated_gpu.configure(link_gb_per_s=LINK_GB_PER_S, timing_only=True, **COSTS)
+    job = Job(name)
+    job.optimizer.max_grad_norm = 1.0 if clips else None
+    job.optimizer.overlap(job.model, micro_batches=None if clips else 1)
+    job.iterate()
+    parked = job.optimizer.stats()["host_bytes"]["gradients"] / sum(job.sizes)
+    runs: list[list[tuple[float, float]]] = [[] for _ in COLUMNS]
+    for _ in range(rounds):
+        for run, (trains_embedding, slack) in zip(runs, COLUMNS.values(), strict=True):
+            job.layers[0].requires_grad_(trains_embedding)
+            run.append(hidden_share(job, clips, slack))
+    job.optimizer.overlap(None)
     return [
         name,
         "clipping" if clips else "early start",

@@ -1,29 +1,23 @@
-"""How near the CUDA pipeline comes to its slowest stage. SIMULATED, on the driver's test double."""
+"""How near the CUDA pipeline comes to its slowest stage, on the SIMULATED GPU."""
 
 import harness  # isort: skip
+from simulation import COSTS, simulated_gpu  # isort: skip
 
 import functools
 import statistics
-import sys
-from pathlib import Path
 
 import torch
 
 import hostadam
 import workloads
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
-import driver_double as driver_double
-
-# Assumed, not measured: what a copy adds on the link, and the CPU time of a call or a batch entry.
-COSTS = {"copy_us": 1.5, "call_us": 3.0, "batch_entry_us": 0.5}
 LINKS_GB_PER_S = (6.0, 12.0, 25.0)
 WORKLOADS = {"GPT-2": workloads.gpt2(), "LoRA, 448 of 32k": workloads.lora()}
 
 
 def step_on_link(optimizer: hostadam.AdamW, gb_per_s: float, batched: bool) -> None:
-    driver_double.configure(
-        link_gb_per_s=gb_per_s, skip_bytes=True, refuse_batches=not batched, **COSTS
+    simulated_gpu.configure(
+        link_gb_per_s=gb_per_s, timing_only=True, refuse_batches=not batched, **COSTS
     )
     optimizer.step()
 
@@ -31,21 +25,21 @@ def step_on_link(optimizer: hostadam.AdamW, gb_per_s: float, batched: bool) -> N
 def run(title: str, shapes: workloads.Shapes, batched: bool) -> list[list[str]]:
     on_host = workloads.random_parameters(shapes, torch.bfloat16)
     on_device = workloads.with_grads(
-        [driver_double.adopt(p.detach().clone()) for p in on_host],
-        [driver_double.adopt(p.grad.clone()) for p in on_host if p.grad is not None],
+        [p.detach().cuda() for p in on_host],
+        [p.grad.cuda() for p in on_host if p.grad is not None],
     )
     in_place, piped = hostadam.AdamW(on_host), hostadam.AdamW(on_device)
-    driver_double.configure(refuse_batches=not batched)
+    simulated_gpu.configure(refuse_batches=not batched)
     in_place.step()
     piped.step()
-    if not all(map(torch.equal, on_host, on_device)):
+    if not all(torch.equal(a, b.cpu()) for a, b in zip(on_host, on_device, strict=True)):
         raise AssertionError("the pipeline and the in-place update disagree")
 
     rows = []
     for gb_per_s in LINKS_GB_PER_S:
         step = functools.partial(step_on_link, piped, gb_per_s, batched)
         timings = harness.interleave({"update": in_place.step, "pipeline": step}, rounds=21)
-        counts = driver_double.counts()
+        counts = simulated_gpu.counts()
         download, upload = counts.download_us / 1e6, counts.upload_us / 1e6
         slowest = [max(update, download, upload) for update in timings["update"]]
         rows.append(

@@ -23,7 +23,7 @@ endif()
 add_library(hostadam_core STATIC
   cuda/driver.cpp cuda/link.cpp cuda/resources.cpp cuda/staging_ring.cpp
   engine/engine.cpp engine/job.cpp engine/job_queue.cpp engine/pipeline.cpp engine/work_list.cpp
-  host/thread_team.cpp
+  host/background_thread.cpp host/thread_team.cpp
   memory/pool.cpp memory/slab.cpp)
 target_include_directories(hostadam_core PRIVATE .)
 target_link_libraries(hostadam_core

@@ -70,7 +70,7 @@ void measure(benchmark::State& state, const Case& shape) {
     tensor.spans.weight = gpu->weight.pointer();
     tensor.spans.grad = gpu->grad.pointer();
     tensor.location.device = 0;
-    if (testing::on_the_double()) state.SetLabel("simulated");
+    if (testing::is_simulated()) state.SetLabel("simulated");
   }
   const auto step = [&] {
     ++tensor.step;

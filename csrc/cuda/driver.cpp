@@ -47,11 +47,12 @@ Driver open_driver() {
     };
     (one(functions), ...);
   };
-  require(api.error_name, api.init, api.device_get, api.retain_context, api.release_context,
-          api.push_context, api.pop_context, api.create_stream, api.destroy_stream,
-          api.synchronize_stream, api.stream_wait_event, api.stream_is_capturing, api.create_event,
-          api.destroy_event, api.record_event, api.synchronize_event, api.query_event,
-          api.register_host, api.unregister_host, api.copy_to_host, api.copy_to_device);
+  require(api.error_name, api.init, api.device_get, api.device_attribute, api.retain_context,
+          api.release_context, api.push_context, api.pop_context, api.create_stream,
+          api.destroy_stream, api.synchronize_stream, api.stream_wait_event,
+          api.stream_is_capturing, api.create_event, api.destroy_event, api.record_event,
+          api.synchronize_event, api.query_event, api.register_host, api.unregister_host,
+          api.copy_to_host, api.copy_to_device);
   find(library, api.copy_batch);
 
   check_with(api, api.init.unchecked(0), api.init.symbol);

@@ -25,6 +25,7 @@ struct Driver {
   Function<PFN_cuGetErrorName_v6000> error_name{"cuGetErrorName"};
   Function<PFN_cuInit_v2000> init{"cuInit"};
   Function<PFN_cuDeviceGet_v2000> device_get{"cuDeviceGet"};
+  Function<PFN_cuDeviceGetAttribute_v2000> device_attribute{"cuDeviceGetAttribute"};
   Function<PFN_cuDevicePrimaryCtxRetain_v7000> retain_context{"cuDevicePrimaryCtxRetain"};
   Function<PFN_cuDevicePrimaryCtxRelease_v11000> release_context{"cuDevicePrimaryCtxRelease_v2"};
   Function<PFN_cuCtxPushCurrent_v4000> push_context{"cuCtxPushCurrent_v2"};

@@ -1,5 +1,13 @@
 #include "cuda/link.h"
 
+#include <strings.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
 namespace hostadam::cuda {
 namespace {
 
@@ -10,13 +18,29 @@ constexpr int kCallRequiresNewerDriver = 36;
 
 CUdeviceptr address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
+bool is_batching_wanted() {
+  const char* value = secure_getenv("HOSTADAM_BATCH_COPIES");
+  const auto is_one_of = [value](std::initializer_list<const char*> words) {
+    return std::ranges::any_of(words, [&](auto word) { return strcasecmp(value, word) == 0; });
+  };
+  if (value == nullptr || is_one_of({"", "1", "true", "yes", "on"})) return true;
+  if (is_one_of({"0", "false", "no", "off"})) return false;
+  throw std::invalid_argument("HOSTADAM_BATCH_COPIES must be 0 or 1, but is '" +
+                              std::string(value) + "'");
+}
+
+/// A batch hands the ring's host addresses to the device as they are. Where the device knows
+/// registered memory by other addresses, as under WSL2, that is an illegal access, which ends the
+/// context. A single copy translates them.
+bool can_batch(const Context& context) {
+  return is_batching_wanted() && context.api().copy_batch.unchecked != nullptr &&
+         context.attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) != 0;
+}
+
 }  // namespace
 
 Link::Link(int ordinal, std::size_t slots)
-    : context_(ordinal),
-      down_(context_),
-      up_(context_),
-      can_batch_(context_.api().copy_batch.unchecked != nullptr) {
+    : context_(ordinal), down_(context_), up_(context_), can_batch_(can_batch(context_)) {
   for (std::size_t slot = 0; slot < slots; ++slot) {
     downloaded_.emplace_back(context_);
     uploaded_.emplace_back(context_);

@@ -13,6 +13,12 @@ Context::~Context() {
   if (may_clean_up()) api_.release_context.unchecked(device_);
 }
 
+int Context::attribute(CUdevice_attribute which) const {
+  int value = 0;
+  api_.device_attribute(&value, which, device_);
+  return value;
+}
+
 Context::Scope::Scope(const Context& context) : api_(driver()) {
   api_.push_context(context.handle_);
 }

@@ -39,6 +39,7 @@ class Context {
     if (pushed) api_.pop_context.unchecked(&popped);
   }
 
+  [[nodiscard]] int attribute(CUdevice_attribute which) const;
   [[nodiscard]] const Driver& api() const { return api_; }
 
  private:

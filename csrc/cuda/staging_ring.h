@@ -10,10 +10,10 @@
 
 namespace hostadam::cuda {
 
-/// The only pinned memory of an engine: a fixed number of slots, whatever the model's size.
+/// hostadam's only pinned memory: a fixed number of slots, whatever the model's size.
 class StagingRing {
  public:
-  /// Where pinning is refused, as under WSL, the slots stay pageable and `warnings` gains a line.
+  /// Where pinning is refused, the slots stay pageable and `warnings` gains a line.
   StagingRing(const Context& context, std::size_t slot_bytes, int numa_node,
               std::vector<std::string>& warnings);
 

@@ -9,23 +9,24 @@
 #include <mutex>
 #include <stdexcept>
 #include <string>
-#include <thread>
 #include <tuple>
 #include <utility>
 
+#include "host/background_thread.h"
+#include "host/process_wide.h"
 #include "hostadam/errors.h"
 
 namespace hostadam {
 
 struct JobQueue::Shared {
   std::mutex mutex;
-  std::condition_variable has_work;
   std::condition_variable progressed;
   std::vector<Job> waiting;
   std::exception_ptr failure;
   StepSeconds seconds;
-  bool closing = false;
-  std::thread worker;
+  /// Whether work() has been posted and has yet to return.
+  bool is_posted = false;
+  std::shared_ptr<BackgroundThread> thread;
 };
 
 JobQueue::JobQueue(Runner runner)
@@ -34,13 +35,9 @@ JobQueue::JobQueue(Runner runner)
 JobQueue::~JobQueue() {
   if (is_inherited()) {
     std::ignore = shared_.release();
-  } else if (shared_->worker.joinable()) {
-    {
-      const std::scoped_lock lock(shared_->mutex);
-      shared_->closing = true;
-    }
-    shared_->has_work.notify_one();
-    shared_->worker.join();
+  } else {
+    std::unique_lock lock(shared_->mutex);
+    shared_->progressed.wait(lock, [this] { return !shared_->is_posted; });
   }
 }
 
@@ -55,18 +52,19 @@ JobQueue::Shared& JobQueue::shared() const {
 
 Ticket JobQueue::push(std::vector<Job> jobs) {
   Shared& state = shared();
-  std::unique_lock lock(state.mutex);
+  const std::scoped_lock lock(state.mutex);
   throw_any_failure();
-  if (!state.worker.joinable()) {
-    state.worker = std::thread(&JobQueue::work, this);
+  if (!state.thread) {
+    state.thread = process_wide<BackgroundThread>();
     started_by_ = getpid();
+  }
+  if (!state.is_posted) {
+    state.thread->post([this] { work(); });
+    state.is_posted = true;
   }
   state.waiting.insert(state.waiting.end(), std::make_move_iterator(jobs.begin()),
                        std::make_move_iterator(jobs.end()));
-  const Ticket last = submitted_ += jobs.size();
-  lock.unlock();
-  state.has_work.notify_one();
-  return last;
+  return submitted_ += jobs.size();
 }
 
 void JobQueue::wait(Ticket ticket) {
@@ -103,10 +101,7 @@ void JobQueue::throw_any_failure() {
 void JobQueue::work() {
   Shared& state = *shared_;
   std::unique_lock lock(state.mutex);
-  while (true) {
-    const auto can_work = [&] { return !state.waiting.empty() && !state.failure; };
-    state.has_work.wait(lock, [&] { return state.closing || can_work(); });
-    if (!can_work()) return;
+  while (!state.waiting.empty() && !state.failure) {
     try {
       // A pass either fills parked arrays or reads them.
       const bool parks = state.waiting.front().parks();
@@ -120,9 +115,10 @@ void JobQueue::work() {
     } catch (const std::exception&) {
       if (!lock) lock.lock();
       state.failure = std::current_exception();
-      state.progressed.notify_all();
     }
   }
+  state.is_posted = false;
+  state.progressed.notify_all();
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): frees the fences outside the lock

@@ -12,8 +12,9 @@
 
 namespace hostadam {
 
-/// Hands jobs to a background thread, which takes all that has gathered as one pass. Any thread may
-/// call it. The thread starts with the first job, and a forked child does not inherit it.
+/// Hands jobs to the process's background thread, which takes all that has gathered as one pass.
+/// Any thread may call it. The background thread starts with the first job of any queue, and a
+/// forked child does not inherit it.
 class JobQueue {
  public:
   using Runner = std::function<StepSeconds(std::span<const Job>, const OnFinished&)>;

@@ -1,10 +1,14 @@
 #include "engine/pipeline.h"
 
 #include <algorithm>
+#include <map>
+#include <optional>
 #include <stdexcept>
 #include <utility>
 
+#include "cuda/staging_ring.h"
 #include "engine/stopwatch.h"
+#include "host/process_wide.h"
 
 namespace hostadam {
 namespace {
@@ -31,6 +35,18 @@ struct SlotLayout {
 };
 
 }  // namespace
+
+struct Pipeline::Staging {
+  Staging(std::size_t bytes, int node) : slot_bytes(bytes), numa_node(node) {}
+
+  std::size_t slot_bytes;
+  int numa_node;
+  /// A pipeline holds this for as long as it has copies in flight.
+  std::mutex in_use;
+  std::map<int, cuda::Link> links;
+  /// The ring comes after the links, because it is pinned within the context of one of them.
+  std::optional<cuda::StagingRing> ring;
+};
 
 struct Pipeline::Chunk {
   /// A piece, and where its weights and gradients lie in the slot.
@@ -119,30 +135,35 @@ Pipeline::Pipeline(const Kernel& kernel, ThreadTeam& team, const EngineConfig& c
 
 void Pipeline::run(const Round& round, const OnFinished& on_finished, bool& wrote,
                    StepSeconds& seconds) {
+  if (round.size() == round.count(Location::kHost)) return;
+  if (!staging_) staging_ = process_wide<Staging>(slot_bytes_, numa_node_);
+  const std::scoped_lock turn(staging_->in_use);
   std::vector<Chunk> chunks = cut_into_chunks(round);
   if (chunks.empty()) return;
   try {
     stream_chunks(chunks, on_finished, wrote, seconds);
   } catch (...) {
-    for (const auto& [device, link] : links_) link.drain();
+    for (const auto& [device, link] : staging_->links) link.drain();
     throw;
   }
 }
 
 std::vector<std::string> Pipeline::take_warnings() {
-  const std::scoped_lock lock(ring_mutex_);
+  const std::scoped_lock lock(report_mutex_);
   return std::exchange(warnings_, {});
 }
 
 std::size_t Pipeline::staging_bytes() const {
-  const std::scoped_lock lock(ring_mutex_);
-  return ring_ ? ring_->size_bytes() : 0;
+  const std::scoped_lock lock(report_mutex_);
+  return staging_bytes_;
 }
 
 cuda::Link& Pipeline::open_link(int device) {
-  cuda::Link& link = links_.try_emplace(device, device, kRingSlots).first->second;
-  const std::scoped_lock lock(ring_mutex_);
-  if (!ring_) ring_.emplace(link.context(), slot_bytes_, numa_node_, warnings_);
+  auto& [slot_bytes, numa_node, in_use, links, ring] = *staging_;
+  cuda::Link& link = links.try_emplace(device, device, kRingSlots).first->second;
+  const std::scoped_lock lock(report_mutex_);
+  if (!ring) ring.emplace(link.context(), slot_bytes, numa_node, warnings_);
+  staging_bytes_ = ring->size_bytes();
   return link;
 }
 
@@ -167,7 +188,8 @@ void Pipeline::stream_chunks(std::vector<Chunk>& chunks, const OnFinished& on_fi
   const auto download = [&](std::size_t k) {
     if (k >= chunks.size()) return;
     Chunk& chunk = chunks[k];
-    chunk.slot = ring_->slot(k % kRingSlots);  // NOLINT(bugprone-unchecked-optional-access)
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): open_link() has made the ring
+    chunk.slot = staging_->ring->slot(k % kRingSlots);
     std::vector<const cuda::Event*> after = chunk.new_fences();
     if (k >= kRingSlots) after.push_back(chunks[k - kRingSlots].uploaded);
     chunk.downloaded = &chunk.link->download(k % kRingSlots, chunk.copies(true), after);

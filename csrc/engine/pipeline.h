@@ -1,20 +1,19 @@
 #pragma once
 
 #include <cstddef>
-#include <map>
+#include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "cuda/link.h"
-#include "cuda/staging_ring.h"
 #include "engine/work_list.h"
 #include "host/thread_team.h"
 
 namespace hostadam {
 
 /// Takes CUDA tensors through the ring, so that download, update and upload are all busy at once.
+/// All pipelines of a process share the ring and the streams, and take turns to use them.
 class Pipeline {
  public:
   Pipeline(const Kernel& kernel, ThreadTeam& team, const EngineConfig& config);
@@ -29,6 +28,7 @@ class Pipeline {
 
  private:
   struct Chunk;
+  struct Staging;
 
   std::vector<Chunk> cut_into_chunks(const Round& round);
   cuda::Link& open_link(int device);
@@ -39,11 +39,11 @@ class Pipeline {
   ThreadTeam& team_;
   std::size_t slot_bytes_;
   int numa_node_;
-  std::map<int, cuda::Link> links_;
-  mutable std::mutex ring_mutex_;
+  std::shared_ptr<Staging> staging_;
+  /// It guards the two members below.
+  mutable std::mutex report_mutex_;
   std::vector<std::string> warnings_;
-  /// After the links: it is pinned within the context of one of them.
-  std::optional<cuda::StagingRing> ring_;
+  std::size_t staging_bytes_ = 0;
 };
 
 }  // namespace hostadam

@@ -73,7 +73,8 @@ inline constexpr std::size_t kRingSlots = 6;
 struct EngineConfig {
   /// The most threads to use; 0 means every CPU that the process may run on.
   int num_threads = 0;
-  /// The size of each slot of the pinned ring that CUDA tensors pass through.
+  /// The size of each slot of the pinned ring that CUDA tensors pass through. Engines that agree on
+  /// this and on `numa_node` share one ring.
   std::size_t slot_bytes = std::size_t{16} << 20;
   /// The CPUs that worker threads keep to; empty means any. A refusal is ignored.
   std::vector<int> cpus{};  // NOLINT(readability-redundant-member-init): may be left out

@@ -14,16 +14,16 @@ namespace {
 std::atomic<std::int64_t> countdown = 0;
 std::atomic<std::int64_t> live_allocations = 0;
 std::atomic<std::int64_t> mapped_bytes = 0;
-std::atomic<decltype(&double_is_running)> is_the_doubles = nullptr;
+std::atomic<decltype(&simulation_is_running)> is_the_simulators = nullptr;
 
 bool should_fail() {
-  const auto is_exempt = is_the_doubles.load();
+  const auto is_exempt = is_the_simulators.load();
   return is_exempt != nullptr && !is_exempt() && --countdown == 0;
 }
 
 }  // namespace
 
-void* operator new(std::size_t size) {
+[[gnu::noinline]] void* operator new(std::size_t size) {
   void* memory = should_fail() ? nullptr : std::malloc(std::max<std::size_t>(size, 1));
   if (memory == nullptr) throw std::bad_alloc();
   ++live_allocations;
@@ -70,7 +70,7 @@ enum class Outcome : std::uint8_t { NotReached, Survived, Refused, Partial };
 template <class Action>
 Outcome with_failure_at(std::int64_t nth, const Action& action) {
   Outcome outcome = Outcome::Survived;
-  is_the_doubles = DRIVER(double_is_running);
+  is_the_simulators = DRIVER(simulation_is_running);
   countdown = nth;
   try {
     action();
@@ -107,7 +107,7 @@ std::array<int, 4> tally(const Trial& trial) {
   return counts;
 }
 
-class Allocations : public PipelineOnTheDouble {};
+class Allocations : public SimulatedPipeline {};
 
 TEST_F(Allocations, APoolIsMadeWholeOrNotAtAll) {
   const auto [unreached, survived, refused, partial] = tally([](std::int64_t nth) {
@@ -135,7 +135,7 @@ TEST_F(Allocations, AStepChangesNothingOrSaysSo) {
         if (outcome != Outcome::Partial)
           scene.expect_bits_after(outcome == Outcome::Refused ? 0 : 1);
       }
-      DRIVER(double_settle)();
+      DRIVER(simulation_finish)();
       return outcome;
     });
     EXPECT_GT(refused, 5);

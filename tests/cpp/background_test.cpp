@@ -6,7 +6,7 @@
 namespace hostadam::testing {
 namespace {
 
-constexpr DoubleConfig kLateCopies{.download_jitter_us = 200, .upload_jitter_us = 400};
+constexpr SimulationConfig kLateCopies{.download_jitter_us = 200, .upload_jitter_us = 400};
 
 std::vector<int> everywhere() { return {0, Location::kHost, std::min(device_count() - 1, 1)}; }
 
@@ -40,7 +40,7 @@ Ticket submit_singly(Engine& engine, const std::vector<TensorUpdate>& updates) {
 TEST_F(PipelineTest, ParkedGradientsAddUpAndGiveThePlainStepsBits) {
   Scene scene(mixed_counts(), everywhere());
   Lot lot(scene);
-  configure_double(kLateCopies);
+  configure_simulation(kLateCopies);
   Engine engine({.slot_bytes = kSmallSlot});
   for (int step = 0; step < 2; ++step) {
     submit_singly(engine, lot.with(Action::Park));
@@ -62,7 +62,7 @@ TEST_F(PipelineTest, ParkedGradientsAddUpAndGiveThePlainStepsBits) {
 TEST_F(PipelineTest, AnEarlyUpdateWritesNoWeightUntilItIsDelivered) {
   Scene scene(mixed_counts(), everywhere());
   Lot lot(scene);
-  configure_double(kLateCopies);
+  configure_simulation(kLateCopies);
   Engine engine({.slot_bytes = kSmallSlot});
   engine.wait(submit_singly(engine, lot.with(Action::UpdateEarly)));
   for (std::size_t i = 0; i < scene.samples.size(); ++i) {
@@ -78,7 +78,7 @@ TEST_F(PipelineTest, EachTicketVouchesForItsTensorToAnyThread) {
   Scene scene(mixed_counts(), {0});
   std::vector<Sample> expected = scene.before;
   Engine().step(updates_of(expected));
-  configure_double({.upload_jitter_us = 3000});
+  configure_simulation({.upload_jitter_us = 3000});
   Engine engine({.slot_bytes = kSmallSlot});
   engine.submit(scene.updates);
   const auto read_each = [&] {
@@ -93,7 +93,7 @@ TEST_F(PipelineTest, EachTicketVouchesForItsTensorToAnyThread) {
 
 TEST_F(PipelineTest, APlainStepAndTheDestructorFinishWhatWasSubmitted) {
   Scene scene(mixed_counts(), everywhere());
-  configure_double(kLateCopies);
+  configure_simulation(kLateCopies);
   {
     Engine engine({.slot_bytes = kSmallSlot});
     engine.submit(scene.updates);
@@ -105,26 +105,26 @@ TEST_F(PipelineTest, APlainStepAndTheDestructorFinishWhatWasSubmitted) {
   scene.expect_bits_after(4);
 }
 
-TEST_F(PipelineOnTheDouble, AParkedStepMovesEachByteOnce) {
+TEST_F(SimulatedPipeline, AParkedStepMovesEachByteOnce) {
   Scene scene({5000}, {0});
   Lot lot(scene);
   Engine engine;
-  configure_double({});
+  configure_simulation({});
   engine.submit(lot.with(Action::Park));
   engine.wait(engine.submit(lot.with(Action::Update)));
   EXPECT_EQ(counts().downloaded_bytes, 5000 * (4 + element_bytes(scene.before[0].format.grad)));
   EXPECT_EQ(counts().uploaded_bytes, 5000 * 4);
 }
 
-TEST_F(PipelineOnTheDouble, AFailureOfAnyCallInTheBackgroundIsThrownOnce) {
+TEST_F(SimulatedPipeline, AFailureOfAnyCallInTheBackgroundIsThrownOnce) {
   int thrown = 0;
   for (std::int64_t nth = 1;; ++nth) {
     SCOPED_TRACE(nth);
     Scene scene({400, 3, 50}, {0, 0, Location::kHost});
     Lot lot(scene);
     Engine engine({.slot_bytes = 1024});
-    configure_double({});
-    DRIVER(double_fail)(nullptr, nth, CUDA_ERROR_ILLEGAL_ADDRESS);
+    configure_simulation({});
+    DRIVER(simulation_fail)(nullptr, nth, CUDA_ERROR_ILLEGAL_ADDRESS);
     Ticket last = 0;
     try {
       last = engine.submit(lot.with(Action::Park));
@@ -132,7 +132,7 @@ TEST_F(PipelineOnTheDouble, AFailureOfAnyCallInTheBackgroundIsThrownOnce) {
       last = engine.submit(lot.with(Action::Update));
       engine.wait(last);
       const bool reached = counts().calls >= nth;
-      configure_double({});
+      configure_simulation({});
       scene.expect_bits_after(1);
       if (!reached) break;
     } catch (const CudaError&) {

@@ -1,4 +1,4 @@
-// What the pipeline assumes of the driver. On a GPU these check the double against the real thing.
+// What the pipeline assumes of the driver. On a GPU these check the simulator against it.
 
 #include <gtest/gtest.h>
 
@@ -21,10 +21,10 @@ std::vector<std::byte> filled(int value) {
 
 class DriverContract : public ::testing::Test {
  protected:
-  DriverContract() { configure_double({}); }
+  DriverContract() { configure_simulation({}); }
 
   const cuda::Driver& api_ = cuda::driver();
-  cuda::Context context_{0};
+  const cuda::Context& context_ = held_contexts().at(0);
   cuda::Context::Scope scope_{context_};
   cuda::Stream first_{context_};
   cuda::Stream second_{context_};
@@ -113,7 +113,7 @@ TEST_F(DriverContract, ABatchRunsInStreamOrderButNotOnTheDefaultStream) {
 
 TEST_F(DriverContract, AnEventIsRecordedInItsOwnContextAndAwaitedInAny) {
   if (device_count() < 2) GTEST_SKIP() << "needs two devices";
-  const cuda::Context other(1);
+  const cuda::Context& other = held_contexts().at(1);
   const cuda::Stream stream(other);
   const cuda::Context::Scope scope(other);
   EXPECT_EQ(api_.record_event.unchecked(event_.get(), stream.get()), CUDA_ERROR_INVALID_HANDLE);
@@ -121,7 +121,7 @@ TEST_F(DriverContract, AnEventIsRecordedInItsOwnContextAndAwaitedInAny) {
 }
 
 TEST(DriverContractAlone, ADestroyedStreamDoesNotWaitAndItsWorkStillRuns) {
-  const cuda::Context context(0);
+  const cuda::Context& context = held_contexts().at(0);
   const cuda::Context::Scope scope(context);
   const cuda::Event done(context);
   std::promise<void> release;

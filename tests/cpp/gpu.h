@@ -1,15 +1,18 @@
 #pragma once
 
-// What the CUDA tests do beside the engine. It works on the real driver and on the double alike.
+// What the CUDA tests do beside the engine. It works on the real driver and on the simulated one
+// alike.
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <deque>
 #include <thread>
 #include <vector>
 
-#include "../driver_double/control.h"
+#include "../simulated_gpu/control.h"
 #include "cuda/resources.h"
 
 namespace hostadam::testing {
@@ -27,15 +30,15 @@ Pointer driver_symbol(const char* name) {
 /// Expands cuda.h's version macros first, so that cuMemAlloc finds cuMemAlloc_v2.
 #define DRIVER(name) ::hostadam::testing::driver_symbol<decltype(&(name))>(HOSTADAM_QUOTE(name))
 
-inline bool on_the_double() { return DRIVER(double_configure) != nullptr; }
+inline bool is_simulated() { return DRIVER(simulation_configure) != nullptr; }
 
-inline void configure_double(const DoubleConfig& config) {
-  if (on_the_double()) DRIVER(double_configure)(&config);
+inline void configure_simulation(const SimulationConfig& config) {
+  if (is_simulated()) DRIVER(simulation_configure)(&config);
 }
 
-inline DoubleCounts counts() {
-  DoubleCounts result{};
-  DRIVER(double_counts)(&result);
+inline SimulationCounts counts() {
+  SimulationCounts result{};
+  DRIVER(simulation_counts)(&result);
   return result;
 }
 
@@ -43,6 +46,17 @@ inline int device_count() {
   int count = 0;
   cuda::check(DRIVER(cuDeviceGetCount)(&count), "cuDeviceGetCount");
   return count;
+}
+
+/// Holds each device's context from the first test to the last. Otherwise every test would create
+/// and destroy it, which takes a real driver a large part of a second.
+inline const std::deque<cuda::Context>& held_contexts() {
+  static const auto* const contexts = [] {
+    auto* all = new std::deque<cuda::Context>;
+    for (int device = 0; device < std::min(device_count(), 2); ++device) all->emplace_back(device);
+    return all;
+  }();
+  return *contexts;
 }
 
 /// Keeps `stream` busy for 20 ms, as a backward pass would. A context must be current.

@@ -1,6 +1,6 @@
 #include "hostadam/libtorch.h"
 
-#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <gtest/gtest.h>
 #include <torch/optim/schedulers/step_lr.h>
 #include <torch/serialize.h>
@@ -9,7 +9,8 @@
 #include <cmath>
 #include <sstream>
 
-#include "../driver_double/control.h"
+#include "../simulated_gpu/control.h"
+#include "../simulated_gpu/torch/kernels.h"
 #include "hostadam/errors.h"
 
 namespace hostadam::testing {
@@ -245,39 +246,33 @@ TEST(Libtorch, BadInputIsNamedAndChangesNothing) {
   EXPECT_EQ(ours.param_groups()[0].options().get_lr(), 0.1);
 }
 
-/// A CUDA tensor on the driver's test double, whose bytes are those of `host`.
-Tensor on_the_double(const Tensor& host) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  auto* address = reinterpret_cast<void*>(double_adopt(host.data_ptr(), host.nbytes(), 0));
-  c10::Storage storage({}, static_cast<std::int64_t>(host.nbytes()),
-                       c10::DataPtr(address, c10::Device(c10::kCUDA, 0)));
-  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CUDA), host.dtype());
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(host.sizes());
-  return tensor;
-}
-
-TEST(Libtorch, CudaTensorsTakeThePipelineAfterTheirStream) {
-  struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
-    void synchronizeStream(const c10::Stream& /*stream*/) const override { ++waits; }
-    mutable int waits = 0;
-  };
-  static const Guard guard;
-  const c10::impl::DeviceGuardImplRegistrar registrar(c10::kCUDA, &guard);
-
+TEST(Libtorch, CudaTensorsAreClippedAndUpdatedAfterTheirStream) {
+  simulation_replace_kernels();
   const Tensor twin = at::randn({400000}).to(at::kBFloat16);
-  const Tensor bytes = twin.clone();
-  twin.mutable_grad() = at::randn_like(twin);
-  const Tensor param = on_the_double(bytes);
-  param.mutable_grad() = on_the_double(twin.grad());
-  libtorch::AdamW on_host({twin}, 0.1);
-  libtorch::AdamW on_device({param}, 0.1);
-  on_host.step();
-  on_device.step();
-  EXPECT_TRUE(at::equal(bytes, twin));
-  EXPECT_EQ(guard.waits, 1);
+  const Tensor param = twin.cuda();
+  twin.mutable_grad() = at::randn_like(twin).pin_memory();
+  const libtorch::Settings clipping{.max_grad_norm = 1.0};
+  libtorch::AdamW on_host({twin}, 0.1, clipping);
+  libtorch::AdamW on_device({param}, 0.1, clipping);
+  libtorch::AdamW unclipped_on_host({twin}, 0.1);
+  libtorch::AdamW unclipped({param}, 0.1);
 
-  double_fail("cuMemcpyHtoDAsync_v2", 2, CUDA_ERROR_ILLEGAL_ADDRESS);
+  const c10::cuda::CUDAStreamGuard side(c10::cuda::getStreamFromPool());
+  for (optim::Optimizer* optimizer : {&on_device, &unclipped}) {
+    param.mutable_grad() = at::ones_like(param);
+    param.mutable_grad().copy_(twin.grad(), /*non_blocking=*/true);
+    optimizer->step();
+  }
+  on_host.step();
+  unclipped_on_host.step();
+  EXPECT_TRUE(at::equal(param.cpu(), twin));
+  EXPECT_TRUE(at::equal(state_of(on_device, param).arrays.at("exp_avg"),
+                        state_of(on_host, twin).arrays.at("exp_avg")));
+  SimulationCounts counts{};
+  simulation_counts(&counts);
+  EXPECT_EQ(counts.races, 0) << simulation_last_race();
+
+  simulation_fail("cuMemcpyHtoDAsync_v2", 2, CUDA_ERROR_ILLEGAL_ADDRESS);
   EXPECT_THROW(on_device.step(), PartialStep);
   expect_error("load a checkpoint", [&] { on_device.step(); });
   expect_error("load a checkpoint", [&] { saved(on_device); });

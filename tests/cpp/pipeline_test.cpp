@@ -6,17 +6,18 @@ namespace hostadam::testing {
 namespace {
 
 TEST_F(PipelineTest, GivesTheHostsBitsWhicheverCopiesAreLate) {
-  for (const DoubleConfig& config :
-       {DoubleConfig{}, DoubleConfig{.download_jitter_us = 500},
-        DoubleConfig{.upload_jitter_us = 900},
-        DoubleConfig{.download_jitter_us = 200, .upload_jitter_us = 200, .refuse_batches = 1}}) {
+  for (const SimulationConfig& config :
+       {SimulationConfig{}, SimulationConfig{.download_jitter_us = 500},
+        SimulationConfig{.upload_jitter_us = 900},
+        SimulationConfig{
+            .download_jitter_us = 200, .upload_jitter_us = 200, .refuse_batches = 1}}) {
     for (const int threads : {1, 0}) {
       Scene scene(mixed_counts(), {0});
-      configure_double(config);
+      configure_simulation(config);
       Engine engine({.num_threads = threads, .slot_bytes = kSmallSlot});
       engine.step(scene.updates);
       engine.step(scene.updates);
-      configure_double({});
+      configure_simulation({});
       scene.expect_bits_after(2);
     }
   }
@@ -25,9 +26,9 @@ TEST_F(PipelineTest, GivesTheHostsBitsWhicheverCopiesAreLate) {
 TEST_F(PipelineTest, EveryWeightIsInPlaceOnReturn) {
   Scene scene({100, 100}, {0});
   Engine engine;
-  configure_double({.upload_jitter_us = 100000});
+  configure_simulation({.upload_jitter_us = 100000});
   engine.step(scene.updates);
-  configure_double({});
+  configure_simulation({});
   scene.expect_bits_after(1);
 }
 
@@ -39,7 +40,7 @@ TEST_F(PipelineTest, LargeTensorsOfMixedWidthsPassThroughTheDefaultRing) {
 
 TEST_F(PipelineTest, SeveralDevicesAndTheHostShareOneStep) {
   Scene scene(mixed_counts(), {0, Location::kHost, std::min(device_count() - 1, 1)});
-  configure_double({.download_jitter_us = 100, .upload_jitter_us = 900});
+  configure_simulation({.download_jitter_us = 100, .upload_jitter_us = 900});
   Engine engine({.slot_bytes = kSmallSlot});
   engine.step(scene.updates);
   scene.expect_bits_after(1);
@@ -103,10 +104,10 @@ TEST_F(PipelineTest, RefusesAGraphCaptureAndAnUnknownDeviceBeforeAnyWrite) {
   scene.expect_bits_after(1);
 }
 
-TEST_F(PipelineOnTheDouble, PacksSmallTensorsAndMovesEachByteOnce) {
+TEST_F(SimulatedPipeline, PacksSmallTensorsAndMovesEachByteOnce) {
   Scene scene(std::vector<std::size_t>(500, 100), {0});
   Engine engine;
-  configure_double({});
+  configure_simulation({});
   engine.step(scene.updates);
   std::int64_t weight_bytes = 0;
   std::int64_t grad_bytes = 0;
@@ -120,18 +121,48 @@ TEST_F(PipelineOnTheDouble, PacksSmallTensorsAndMovesEachByteOnce) {
   scene.expect_bits_after(1);
 }
 
-TEST_F(PipelineOnTheDouble, PinsOneRingWhateverTheModel) {
+TEST_F(SimulatedPipeline, PinsOneRingWhateverTheModel) {
   Scene scene({200000, 200000}, {0, 1});
   Engine engine({.slot_bytes = kSmallSlot});
   engine.step(scene.updates);
   EXPECT_EQ(counts().pinned_bytes, kRingSlots * kSmallSlot);
 }
 
-TEST_F(PipelineOnTheDouble, StagesInPageableMemoryWithOneWarningIfPinningFails) {
+TEST_F(SimulatedPipeline, EnginesOnSeveralThreadsTakeTurnsOnOneRingAndOnePairOfStreams) {
+  std::deque<Scene> scenes;
+  std::deque<Engine> engines;
+  for (int i = 0; i < 4; ++i) {
+    scenes.emplace_back(mixed_counts(), std::vector{0});
+    engines.emplace_back(EngineConfig{.slot_bytes = kSmallSlot});
+  }
+  configure_simulation({.download_jitter_us = 50, .upload_jitter_us = 50});
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(engines.size());
+    for (std::size_t i = 0; i < engines.size(); ++i) {
+      threads.emplace_back([&, i] {
+        engines[i].submit(scenes[i].updates);
+        engines[i].step(scenes[i].updates);
+      });
+    }
+  }
+  EXPECT_EQ(counts().pinned_bytes, kRingSlots * kSmallSlot);
+  EXPECT_EQ(counts().streams, 2);
+  for (Scene& scene : scenes) scene.expect_bits_after(2);
+}
+
+TEST_F(SimulatedPipeline, SendsNoBatchWhereTheDeviceCannotUseHostAddresses) {
+  Scene scene(mixed_counts(), {0});
+  configure_simulation({.wsl = 1});
+  Engine().step(scene.updates);
+  scene.expect_bits_after(1);
+}
+
+TEST_F(SimulatedPipeline, StagesInPageableMemoryWithOneWarningIfPinningFails) {
   Scene scene(mixed_counts(), {0});
   Engine engine({.slot_bytes = kSmallSlot});
-  configure_double({.download_jitter_us = 100, .upload_jitter_us = 100});
-  DRIVER(double_fail)("cuMemHostRegister_v2", 3, CUDA_ERROR_OUT_OF_MEMORY);
+  configure_simulation({.download_jitter_us = 100, .upload_jitter_us = 100});
+  DRIVER(simulation_fail)("cuMemHostRegister_v2", 3, CUDA_ERROR_OUT_OF_MEMORY);
   engine.step(scene.updates);
   engine.step(scene.updates);
   EXPECT_EQ(engine.take_warnings().size(), 1U);
@@ -139,19 +170,19 @@ TEST_F(PipelineOnTheDouble, StagesInPageableMemoryWithOneWarningIfPinningFails) 
   scene.expect_bits_after(2);
 }
 
-TEST_F(PipelineOnTheDouble, AFailureOfAnyCallChangesNothingOrSaysSo) {
+TEST_F(SimulatedPipeline, AFailureOfAnyCallChangesNothingOrSaysSo) {
   int clean = 0;
   int partial = 0;
   for (std::int64_t nth = 1;; ++nth) {
     SCOPED_TRACE(nth);
     Scene scene({900, 3, 3, 3, 3, 3, 50}, {0, 0, 0, 0, 0, 0, Location::kHost});
     Engine engine({.slot_bytes = 1024});
-    configure_double({.upload_jitter_us = 50});
-    DRIVER(double_fail)(nullptr, nth, CUDA_ERROR_ILLEGAL_ADDRESS);
+    configure_simulation({.upload_jitter_us = 50});
+    DRIVER(simulation_fail)(nullptr, nth, CUDA_ERROR_ILLEGAL_ADDRESS);
     try {
       engine.step(scene.updates);
       const bool reached = counts().calls >= nth;
-      configure_double({});
+      configure_simulation({});
       scene.expect_bits_after(1);
       if (!reached) break;
     } catch (const CudaError&) {

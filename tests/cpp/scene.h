@@ -19,9 +19,6 @@ class Scene {
  public:
   Scene(const std::vector<std::size_t>& counts, const std::vector<int>& devices)
       : before(mixed_samples(counts)), samples(before), updates(updates_of(samples)) {
-    for (int device = 0; device < std::min(device_count(), 2); ++device) {
-      contexts.emplace_back(device);
-    }
     for (std::size_t i = 0; i < samples.size(); ++i) {
       const int device = devices[i % devices.size()];
       if (device == Location::kHost) continue;
@@ -48,7 +45,7 @@ class Scene {
   const std::vector<Sample> before;
   std::vector<Sample> samples;
   std::vector<TensorUpdate> updates;
-  std::deque<cuda::Context> contexts;
+  const std::deque<cuda::Context>& contexts = held_contexts();
   std::map<std::size_t, DeviceBuffer, std::greater<>> weights;
   std::map<std::size_t, DeviceBuffer> grads;
 };
@@ -61,21 +58,27 @@ inline const std::vector<std::size_t>& mixed_counts() {
 
 class PipelineTest : public ::testing::Test {
  protected:
-  PipelineTest() { configure_double({}); }
+  PipelineTest() { configure_simulation({}); }
   void TearDown() override {
-    if (!on_the_double()) return;
-    DRIVER(double_settle)();
-    const DoubleCounts left = counts();
-    EXPECT_EQ(left.violations, 0);
-    EXPECT_EQ(std::tuple(left.pinned_bytes, left.streams, left.events, left.context_references),
-              std::tuple(0, 0, 0, 0));
+    if (!is_simulated()) return;
+    DRIVER(simulation_finish)();
+    const SimulationCounts left = counts();
+    EXPECT_EQ(left.races, races_before) << DRIVER(simulation_last_race)();
+    EXPECT_EQ(std::tuple(left.pinned_bytes, left.streams, left.events), std::tuple(0, 0, 0));
+    EXPECT_EQ(left.context_references, devices_);
+    EXPECT_EQ(left.contexts_created, devices_);
   }
+
+  std::int64_t races_before = is_simulated() ? counts().races : 0;
+
+ private:
+  std::int64_t devices_ = std::ssize(held_contexts());
 };
 
-class PipelineOnTheDouble : public PipelineTest {
+class SimulatedPipeline : public PipelineTest {
  protected:
   void SetUp() override {
-    if (!on_the_double()) GTEST_SKIP() << "needs the test double";
+    if (!is_simulated()) GTEST_SKIP() << "needs the simulated GPU";
   }
 };
 

@@ -21,18 +21,17 @@ def usage():
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_memory_threads_and_descriptors_stay_flat(overlaps):
-    import driver_double
-
+def test_memory_threads_and_descriptors_stay_flat(simulator, overlaps):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 256), nn.Tanh(), nn.Linear(256, 256), nn.Linear(256, 16))
-    driver_double.move(model.bfloat16()[2])
+    model.to("cuda", torch.bfloat16)
     optimizer = hostadam.AdamW(model.parameters(), max_grad_norm=1.0)
     optimizer.overlap(model if overlaps else None)
     data = torch.randn(STEPS_PER_EPOCH * 4, 16).bfloat16()
     samples, losses = [], []
     for epoch in range(1, STEPS // STEPS_PER_EPOCH + 1):
         for batch in torch.utils.data.DataLoader(data, batch_size=4, num_workers=2):
+            batch = batch.cuda()
             loss = (model(batch) - batch).float().square().mean()
             loss.backward()
             optimizer.step()
@@ -41,7 +40,7 @@ def test_memory_threads_and_descriptors_stay_flat(overlaps):
         if epoch * STEPS_PER_EPOCH % STEPS_PER_SAVE == 0:
             torch.save(optimizer.state_dict(), file := io.BytesIO())
             optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-            samples.append((*usage(), driver_double.counts().events))
+            samples.append((*usage(), simulator.counts().events))
 
     print("MiB, threads, descriptors, mappings, CUDA events:", samples[2], "to", samples[-1])
     assert optimizer.updated_elements == STEPS * sum(p.numel() for p in model.parameters())

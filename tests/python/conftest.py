@@ -22,26 +22,9 @@ def _seed():
 
 
 @pytest.fixture
-def double():
-    """The driver's test double. One process cannot use both it and a real driver."""
-    if torch.cuda.is_available():
-        pytest.skip("runs on the test double only")
-    import driver_double
-
-    driver_double.configure()
-    yield driver_double
-    assert driver_double.counts().violations == 0
-    driver_double.configure()
-
-
-@pytest.fixture
-def to_gpu(request):
-    """Copies a tensor to a real GPU if there is one, and otherwise to the double's."""
-    if torch.cuda.is_available():
-        return lambda tensor, device=0: tensor.to(f"cuda:{device % torch.cuda.device_count()}")
-    double = request.getfixturevalue("double")
-    double.configure(download_jitter_us=20, upload_jitter_us=20)
-    return lambda tensor, device=0: double.adopt(tensor.clone(), device)
+def to_gpu(late_copies):
+    late_copies(20, 20)
+    return lambda tensor, device=0: tensor.to(f"cuda:{device % torch.cuda.device_count()}")
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -51,15 +34,10 @@ def place(request):
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def move(request):
-    """Moves a model to the device under test. On the double, its weights arrive late."""
-    if request.param == "cpu":
-        return lambda model: model
-    if torch.cuda.is_available():
-        return torch.nn.Module.cuda
-    double = request.getfixturevalue("double")
-    double.configure(download_jitter_us=30, upload_jitter_us=200)
-    return double.move
+def move(request, late_copies):
+    """Moves a model to the device under test. On the simulated GPU, its weights arrive late."""
+    late_copies(30, 200)
+    return lambda model: model.to("cpu" if request.param == "cpu" else "cuda")
 
 
 @pytest.fixture

@@ -127,9 +127,11 @@ def test_an_unknown_instruction_set(monkeypatch):
         hostadam.AdamW([torch.ones(1, requires_grad=True)])
 
 
-def test_a_gradient_on_another_device(double):
-    weight = double.adopt(torch.ones(4))
+@pytest.mark.gpu
+def test_a_gradient_on_another_device():
+    weight = torch.ones(4)
     weight.grad = torch.ones(4)
+    weight.data = weight.cuda()
     with pytest.raises(ValueError, match="parameter 0 of group 0"):
         hostadam.AdamW([weight]).step()
     assert_same_bits(weight.tolist(), [1.0] * 4)

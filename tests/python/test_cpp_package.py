@@ -40,8 +40,9 @@ def test_the_examples_build_against_a_moved_installation_with_no_python(tmp_path
     assert second <= first < 0.001
 
 
-def test_the_benchmark_checks_and_reports_host_and_device(tmp_path, double):
+def test_the_benchmark_checks_and_reports_host_and_device(tmp_path, simulator, monkeypatch):
     program, file = ROOT / "build/native/bench/hostadam-bench", tmp_path / "results.json"
+    monkeypatch.setenv("HOSTADAM_CUDA_DRIVER", str(simulator.DRIVER))
     threads = len(os.sched_getaffinity(0))
     chosen = f"--benchmark_filter=weight:bf16/state:int8/.*/threads:{threads}/"
     assert "of_ceiling" in output(program, 1001, chosen, f"--benchmark_out={file}")

@@ -1,6 +1,7 @@
 """Ctrl-C at any line and a failure of any driver call leave a whole step, none, or a refusal."""
 
 import collections
+import gc
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -129,22 +130,25 @@ def test_ctrl_c_in_a_load():
     assert seen == {1, 2}
 
 
-def test_each_driver_call_fails_in_turn(double):
+def test_each_driver_call_fails_in_turn(simulator):
     def start():
-        return prepared("first", lambda tensor: double.adopt(tensor.clone()))
+        return prepared("first", torch.Tensor.cuda)
 
     optimizer, before = start()
-    double.configure()
+    simulator.configure()
     optimizer.step()
-    calls, after, seen = double.counts().calls, saved(optimizer), set()
+    calls, after, seen = simulator.counts().calls, saved(optimizer), set()
     for nth in range(1, calls + 1, 2):
+        # The last optimizer would keep the streams and the ring, whose creation must fail too.
+        del optimizer
+        gc.collect()
         optimizer, _ = start()
-        double.fail("", nth, double.ILLEGAL_ADDRESS)
+        simulator.fail("", nth, simulator.ILLEGAL_ADDRESS)
         try:
             optimizer.step()
         except (RuntimeError, RuntimeWarning) as error:
             assert "CUDA_ERROR_ILLEGAL_ADDRESS" in str(error)  # noqa: PT017
-        double.configure()
+        simulator.configure()
         seen.add(outcome(optimizer, before, after))
     assert seen == {"none", "refusal", "whole"}
 

@@ -29,6 +29,7 @@ def test_bytes_per_parameter_stay_flat_and_are_returned(dtype, size):
 
 
 def test_a_forked_child_holds_no_state_and_cannot_read_it():
+    """It hides the GPUs, since torch's own optimizer would start CUDA, which no child can use."""
     run_python("""
         import os, signal, pytest, torch, hostadam
         from twins import Twins, memory
@@ -61,7 +62,7 @@ def test_a_forked_child_holds_no_state_and_cannot_read_it():
         state = twins.ours.state[twins.params[0]]
         assert status_of(lambda: state["exp_avg"][5].item()) == -signal.SIGSEGV
         twins.train(1)
-    """)
+    """, CUDA_VISIBLE_DEVICES="")  # fmt: skip
 
 
 def test_data_loader_workers_come_and_go_even_during_steps():

@@ -50,24 +50,24 @@ READERS = {
 
 
 @pytest.fixture
-def late(request, double):
+def late(request, simulator):
     """A pair whose last step has only just been queued."""
-    pair = Pair(double.move, torch.bfloat16)
+    pair = Pair(nn.Module.cuda, torch.bfloat16)
     pair.train(batches(2))
     pair.ours.synchronize()
     pair.plain_backward(3)
     pair.plain.step()
     pair.backward(3)
     pair.ours.synchronize()
-    double.configure(copy_us=getattr(request, "param", 2500))
+    simulator.configure(copy_us=getattr(request, "param", 2500))
     pair.ours.step()
     return pair
 
 
 @pytest.mark.parametrize("late", [60_000], indirect=True)
-def test_step_returns_before_the_weights_are_in_place(late):
-    with torch._C.DisableTorchFunction():
-        assert not torch.equal(late.model.shared.weight, late.plain_model.shared.weight)
+def test_step_returns_before_the_weights_are_in_place(late, simulator):
+    weights = [simulator.peek(model.shared.weight) for model in (late.model, late.plain_model)]
+    assert not torch.equal(*weights)
     late.check()
 
 
@@ -75,6 +75,14 @@ def test_step_returns_before_the_weights_are_in_place(late):
 def test_readers_wait(late, name):
     read = READERS[name]
     assert_same_bits(read(late.model, late.ours), read(late.plain_model, late.plain))
+
+
+@pytest.mark.parametrize("late", [60_000], indirect=True)
+def test_a_read_that_does_not_wait_is_reported_as_a_race(late, simulator):
+    with torch._C.DisableTorchFunction():
+        late.model.shared.weight + 0
+    late.ours.synchronize()
+    assert "aten::add" in simulator.take_race()
 
 
 def test_a_write_waits_and_stays(late):
@@ -101,20 +109,18 @@ def test_clearing_and_metadata_do_not_wait(late):
     assert late.ours.stats()["overlap"]["seconds_waited_for_weights"] == waited
 
 
-def test_a_layer_waits_only_for_its_own_weights(double):
-    model = double.move(nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8))))
+def test_a_layer_waits_only_for_its_own_weights(simulator):
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8))).cuda()
     optimizer = hostadam.AdamW(reversed(list(model.parameters())))
     optimizer.overlap(model)
-    model(torch.ones(512)).sum().backward()
+    model(torch.ones(512, device="cuda")).sum().backward()
     optimizer.synchronize()
-    before = [p.detach().clone() for p in model.parameters()]
-    double.configure(copy_us=20_000)
+    before = [p.cpu() for p in model.parameters()]
+    simulator.configure(copy_us=20_000)
     optimizer.step()
-    model[0](torch.ones(512))
-    with torch._C.DisableTorchFunction():
-        changed = [
-            not torch.equal(p, old) for p, old in zip(model.parameters(), before, strict=True)
-        ]
+    model[0](torch.ones(512, device="cuda"))
+    pairs = zip(map(simulator.peek, model.parameters()), before, strict=True)
+    changed = [not torch.equal(now, old) for now, old in pairs]
     assert (changed[0], changed[-1]) == (True, False)
 
 
@@ -146,7 +152,7 @@ def test_other_modes_come_and_go_around_a_step():
 
 def test_attention_keeps_its_fast_path_in_evaluation(late):
     late.model.eval()
-    x = torch.ones(1, 2, 16, dtype=torch.bfloat16)
+    x = torch.ones(1, 2, 16, dtype=torch.bfloat16, device="cuda")
     late.model.attention(x, x, x)
     assert torch._C._len_torch_function_stack() == 0
 
@@ -211,12 +217,12 @@ def test_generate_and_weight_averaging():
     assert_same_bits(run(True), run(False))
 
 
-def test_a_background_error_surfaces_at_the_next_wait_and_blocks_steps(double):
-    pair = Pair(double.move, model=Awkward())
+def test_a_background_error_surfaces_at_the_next_wait_and_blocks_steps(simulator):
+    pair = Pair(nn.Module.cuda, model=Awkward())
     pair.train(batches(2))
     pair.backward(1)
     pair.ours.synchronize()
-    double.fail("cuEventSynchronize", 1, double.ILLEGAL_ADDRESS)
+    simulator.fail("cuEventSynchronize", 1, simulator.ILLEGAL_ADDRESS)
     pair.ours.step()
     with pytest.raises(RuntimeError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         pair.model(0)
@@ -229,23 +235,26 @@ def test_a_background_error_surfaces_at_the_next_wait_and_blocks_steps(double):
     pair.check()
 
 
-@pytest.mark.usefixtures("double")
+@pytest.mark.usefixtures("simulator")
 def test_a_fork_and_the_exit_wait_for_the_update():
     output = run_python("""
-        import atexit, os, torch, driver_double as double
-        atexit.register(lambda: print(weight[0, 0].round()))
+        import atexit, os, torch, simulated_gpu as simulator
+        def first_weight():
+            return simulator.peek(model.weight)[0, 0].round().item()
+        atexit.register(lambda: print(first_weight()))
         import hostadam
-        model = double.move(torch.nn.Linear(9, 9))
-        weight = model.weight.detach().zero_().numpy()
+        model = torch.nn.Linear(9, 9).cuda()
+        model.weight.detach().zero_()
         optimizer = hostadam.AdamW(model.parameters(), lr=1.0, weight_decay=0)
         optimizer.overlap(model)
-        double.configure(copy_us=50_000)
-        model(torch.ones(9)).sum().backward()
+        simulator.configure(copy_us=50_000)
+        model(torch.ones(9, device="cuda")).sum().backward()
         optimizer.step()
         if os.fork() == 0:
-            model(torch.ones(9))
+            weight = first_weight()
+            torch.nn.Linear(9, 9)(torch.ones(9))
             del optimizer
-            os._exit(0 if weight[0, 0].round() == -1 else 1)
+            os._exit(0 if weight == -1 else 1)
         assert os.wait()[1] == 0
         optimizer.step()
     """)

@@ -9,7 +9,6 @@ from overlapped import Awkward
 from twins import snapshot
 
 pytestmark = pytest.mark.frameworks
-ON_CPU = not torch.cuda.is_available()
 CASES = [(0.05, False), (0.0, False), (0.0, True)]
 
 
@@ -36,10 +35,11 @@ def test_transformers(tmp_path, limit, early):
 
     def run(overlaps):
         arguments = TrainingArguments(
-            tmp_path, max_steps=4, logging_steps=1, per_device_train_batch_size=2, use_cpu=ON_CPU,
+            tmp_path, max_steps=4, logging_steps=1, per_device_train_batch_size=2,
             gradient_accumulation_steps=2, max_grad_norm=limit, adam_epsilon=1e-4, save_steps=2,
             learning_rate=0.003, disable_tqdm=True,
         )  # fmt: skip
+        arguments._n_gpu = 1  # Trainer would wrap the model in DataParallel.
         trainer = Trainer(
             causal_lm(None, torch.float32),
             arguments,

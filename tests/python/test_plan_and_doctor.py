@@ -19,16 +19,16 @@ def plan(capsys):
     return run
 
 
-@pytest.mark.usefixtures("double")
+@pytest.mark.usefixtures("simulator")
 def test_the_host_figure_is_within_five_percent_of_the_measured_one():
     run_python("""
-        import torch, hostadam, driver_double
+        import torch, hostadam
         from hostadam._cli import sizing
         from twins import memory
         hostadam.AdamW([torch.ones(1)])
         for dtype in sizing.WEIGHT_BYTES:
-            param = driver_double.adopt(torch.ones(1 << 27, dtype=getattr(torch, dtype)))
-            param.grad = param.detach().as_subclass(type(param))
+            param = torch.ones(1 << 27, dtype=getattr(torch, dtype), device="cuda")
+            param.grad = param.detach()
             for option in sizing.options(sizing.Job(1 << 27, dtype, 1, "ddp", False))[1:]:
                 model = type("Model", (), {"parameters": lambda: [param]})
                 start = memory()

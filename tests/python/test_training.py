@@ -12,9 +12,11 @@ import finetune
 import hostadam
 
 
+@pytest.mark.gpu
+@pytest.mark.downloads
 def test_distilgpt2_in_bf16_follows_torch_with_fp32_masters():
     model, tokens = finetune.pretrained("distilbert/distilgpt2")
-    model = model.bfloat16().eval()
+    model, tokens = model.to("cuda", torch.bfloat16).eval(), tokens.cuda()
     other = copy.deepcopy(model)
     masters = [p.detach().float() for p in other.parameters()]
     ours = hostadam.AdamW(model.parameters(), lr=2e-5, max_grad_norm=1.0)

@@ -1,4 +1,4 @@
-"""These tests run on every rank of a job, started by tests/python/test_frameworks.py."""
+"""These tests run on every rank of a job, on up to two GPUs. job.py has the mechanism."""
 
 import datetime
 import os
@@ -11,28 +11,44 @@ import torch
 import torch.distributed as dist
 
 import hostadam
-from on_the_cpu import HAS_GPU
+import job
+from toys import DEVICE
+
+
+def pytest_configure(config):
+    if not job.IS_RANK:
+        config.pluginmanager.register(job.Dispatcher(config))
+
+
+def pytest_runtestloop(session):
+    if not job.IS_RANK or session.testsfailed:
+        return None
+    job.serve(session)
+    return True
+
+
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.frameworks)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _job():
-    if HAS_GPU:
+def _process_group():
+    if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    backend = "cpu:gloo,cuda:nccl" if HAS_GPU else "gloo"
-    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=300))
+    dist.init_process_group(
+        "nccl" if DEVICE == "cuda" else "gloo",
+        f"file://{os.environ['STORE_FILE']}",
+        datetime.timedelta(seconds=job.TEST_SECONDS),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        rank=int(os.environ["RANK"]),
+    )
     yield
-    if dist.is_initialized():
-        dist.barrier()
-        dist.destroy_process_group()
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 @pytest.fixture(autouse=True)
-def _clean_slate(monkeypatch):
-    if not HAS_GPU:
-        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)
-        monkeypatch.setattr(torch.cpu.Stream, "synchronize", lambda _: None, raising=False)
-        # FSDP1 counts on this to copy out of a buffer that it reuses, as it does from a GPU.
-        monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor, **_: tensor.clone())
+def _clean_slate():
     with mock.patch.dict(os.environ):
         yield
     hostadam.deepspeed.disable()
@@ -40,10 +56,28 @@ def _clean_slate(monkeypatch):
 
 @pytest.fixture
 def shared():
-    """One folder for all ranks, and for later jobs of the same test."""
+    """One folder for all ranks, and for later jobs of the same file."""
     return Path(os.environ["SHARED_FOLDER"])
 
 
 @pytest.fixture
 def folder(shared, request):
-    return shared / re.sub(r"\W", "_", request.node.name)
+    return shared / re.sub(r"\W", "_", request.node.nodeid.partition("tests/ranks/")[2])
+
+
+@pytest.fixture
+def deepspeed_engines(monkeypatch):
+    """Destroys each engine that a test starts, since its hooks would keep its GPU memory."""
+    import deepspeed
+
+    engines, initialize = [], deepspeed.DeepSpeedEngine.__init__
+
+    def remember(engine, *args, **kwargs):
+        initialize(engine, *args, **kwargs)
+        engines.append(engine)
+
+    monkeypatch.setattr(deepspeed.DeepSpeedEngine, "__init__", remember)
+    deepspeed.init_distributed()
+    yield
+    while engines:
+        engines.pop().destroy()

@@ -5,14 +5,16 @@ import torch
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
 import toys
-from on_the_cpu import start_deepspeed
+
+# The defaults would take 4 GB of the GPU for each engine.
+SMALL_BUCKETS = {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
 
 
 def config(stage, kind="AdamW", offload=True, dtype="bf16", zero=(), params=(), **more):
     settings = {
         "train_micro_batch_size_per_gpu": 4,
         "gradient_clipping": 0.5,
-        "zero_optimization": {"stage": stage, "sub_group_size": 200, **dict(zero)},
+        "zero_optimization": {"stage": stage, "sub_group_size": 200, **SMALL_BUCKETS, **dict(zero)},
         **more,
     }
     if dtype != "fp32":
@@ -31,7 +33,6 @@ def groups(module):
 
 
 def start(settings, make_optimizer=None):
-    start_deepspeed()
     module = toys.model()
     optimizer = make_optimizer and make_optimizer(groups(module), **toys.SETTINGS)
     return deepspeed.initialize(

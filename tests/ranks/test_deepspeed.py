@@ -1,14 +1,11 @@
 """DeepSpeed's engine, beside the same engine on its stock optimizers."""
 
 import functools
-import os
-import sys
 
 import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed.checkpoint import ds_to_universal
 from deepspeed.ops.adam import DeepSpeedCPUAdam as StockCPUAdam
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -21,6 +18,7 @@ from hostadam._cli import sizing
 from hostadam._integrations import zero_offload
 from toys import PARAMETERS, assert_near, assert_same
 
+pytestmark = pytest.mark.usefixtures("deepspeed_engines")
 STAGES = [1, 2, 3]
 # One bf16 weight that rounds the other way moves the next gradients by about this much.
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.02, "fp16": 0.005}
@@ -59,7 +57,6 @@ def other_passes(engine):
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_one_pass_equals_separate_passes_and_follows_stock(monkeypatch, caplog, stage, dtype):
-    monkeypatch.setattr(deepspeed.get_accelerator(), "is_fp16_supported", lambda: True)
     scaling = {"fp16": {"initial_scale_power": 16, "hysteresis": 1}} if dtype == "fp16" else {}
     settings = config(stage, dtype=dtype, gradient_accumulation_steps=2, **scaling)
     stock_engine = start(settings)
@@ -87,13 +84,19 @@ def test_one_pass_equals_separate_passes_and_follows_stock(monkeypatch, caplog, 
     assert (other_passes(engine), other_passes(plain) > 0) == (0, True)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_the_buffered_path_of_a_gpu_gives_the_same_bits(monkeypatch, stage):
+@pytest.mark.parametrize(
+    "zero",
+    [
+        {"offload_optimizer": {"device": "cpu", "pin_memory": False}},
+        {"offload_param": {"device": "cpu"}},
+    ],
+    ids=["pageable", "weights on the host"],
+)
+def test_every_way_of_writing_the_weights_gives_the_same_bits(monkeypatch, zero):
     hostadam.deepspeed.enable()
-    expected = train(start(config(stage)), range(3))
-    monkeypatch.setattr(zero_offload, "_is_writable", lambda _: False)
+    expected = train(start(config(3)), range(3))
     monkeypatch.setattr(zero_offload, "_PAGEABLE_PIECE", 50)
-    assert_same(train(start(config(stage)), range(3)), expected)
+    assert_same(train(start(config(3, zero=zero)), range(3)), expected)
 
 
 CALLERS = {
@@ -256,29 +259,12 @@ def test_the_plan_counts_deepspeeds_host_buffers(stage, micro_batches):
         buffers = [*zero.param_buffer_of_bit16_for_cpu_offload_groups]
         buffers += [buffer for buffer in zero.accumulated_grads_in_cpu if buffer is not None]
     held = sum(t.nbytes for t in (*masters, *(master.grad for master in masters), *buffers))
-    total = torch.tensor(held + engine.basic_optimizer.stats()["host_bytes"]["total"])
+    total = torch.tensor(held + engine.basic_optimizer.stats()["host_bytes"]["total"]).cuda()
     dist.all_reduce(total)
     job = sizing.Job(
         PARAMETERS, "bfloat16", dist.get_world_size(), f"zero{stage}", micro_batches > 1
     )
     assert sizing.options(job)[2].host_bytes == pytest.approx(total.item(), rel=0.05)
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_save_a_universal_checkpoint(monkeypatch, shared, stage):
-    hostadam.deepspeed.enable()
-    engine = start(config(stage))
-    train(engine, range(3))
-    folder = shared / f"zero{stage}"
-    engine.save_checkpoint(folder, "plain")
-    expected = train(engine, range(3, 6))
-    if dist.get_rank() == 0:
-        torch.save(expected, folder / "expected.pt")
-        paths = ["--input_folder", folder / "plain", "--output_folder", folder / "universal"]
-        workers = ["--num_extract_workers=1", "--num_merge_workers=1", "--inject_missing_state"]
-        monkeypatch.setattr(sys, "argv", ["convert", *map(os.fspath, paths), *workers])
-        ds_to_universal.main(ds_to_universal.parse_arguments())
-    dist.barrier()
 
 
 def test_the_reward_model_example(monkeypatch):

@@ -1,14 +1,12 @@
 """Trainer and Accelerate."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedType, PartialState
-from accelerate.optimizer import AcceleratedOptimizer
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from transformers import HfArgumentParser, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -18,7 +16,6 @@ import toys
 import trainer_fsdp
 import trainer_zero3
 from help_text import causal_lm, samples_for
-from on_the_cpu import HAS_GPU, skip_where_fsdp1_cannot_offload_a_full_model, start_deepspeed
 from toys import SETTINGS, assert_near, assert_same
 
 ZERO3 = Path(trainer_zero3.__file__).with_suffix(".json")
@@ -28,7 +25,6 @@ ARGUMENTS = [
     *("--learning_rate=0.003", "--adam_beta1=0.7", "--adam_beta2=0.9", "--adam_epsilon=1e-5"),
     *("--weight_decay=0.3", "--max_grad_norm=0.5", "--disable_tqdm=true"),
 ]
-ON_THIS_DEVICE = [] if HAS_GPU else ["--use_cpu"]
 
 
 def forget():
@@ -38,10 +34,7 @@ def forget():
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state():
-    start_deepspeed()
-    if not HAS_GPU:
-        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+def _fresh_state(deepspeed_engines):
     yield
     forget()
 
@@ -99,11 +92,11 @@ def script(kind=None, enable=False, dtype=torch.float32, overlap=None):
 
 
 def test_training_arguments_are_honoured(folder):
-    check(folder, script(hostadam.AdamW), script(), ON_THIS_DEVICE, 1e-4, dist.get_world_size())
+    check(folder, script(hostadam.AdamW), script(), [], 1e-4, dist.get_world_size())
 
 
 def test_the_zero3_example(folder):
-    arguments = [*ON_THIS_DEVICE, "--bf16", "--deepspeed", ZERO3]
+    arguments = ["--bf16", "--deepspeed", ZERO3]
     check(folder, trainer_zero3.main, script(), arguments, 0.03)
 
 
@@ -115,7 +108,7 @@ def zero2_with_no_optimizer(folder):
     folder.mkdir(exist_ok=True)
     path = folder / f"{dist.get_rank()}.json"
     path.write_text(json.dumps(config))
-    return [*ON_THIS_DEVICE, "--deepspeed", str(path)]
+    return ["--deepspeed", str(path)]
 
 
 @pytest.mark.parametrize("run", [script(enable=True), script(hostadam.AdamW)])
@@ -123,19 +116,10 @@ def test_accelerates_substitution(folder, zero2_with_no_optimizer, run):
     check(folder, run, script(), zero2_with_no_optimizer, 1e-4)
 
 
-def shard_on_the_cpu_too(monkeypatch):
-    if not HAS_GPU:
-        # With use_cpu, Trainer would silently run DDP.
-        backend = ("gloo", DistributedType.MULTI_GPU)
-        monkeypatch.setattr(PartialState, "_prepare_backend", lambda *_, **__: backend)
-        monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
-
-
 @pytest.mark.parametrize("shards", [False, True])
-def test_overlap(monkeypatch, folder, shards):
-    arguments = ON_THIS_DEVICE
+def test_overlap(folder, shards):
+    arguments = []
     if shards:
-        shard_on_the_cpu_too(monkeypatch)
         arguments = ["--fsdp", "full_shard auto_wrap", "--fsdp_config", '{"version": 2}']
     arguments = [*arguments, "--gradient_accumulation_steps=2"]
     copies = 1 if shards else dist.get_world_size()
@@ -151,12 +135,9 @@ def test_overlap_refuses_deepspeed(folder, zero2_with_no_optimizer):
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
-def test_the_fsdp_example(monkeypatch, folder, version, state_dict_type):
+def test_the_fsdp_example(folder, version, state_dict_type):
     if version == 1 and dist.get_world_size() == 1:
         pytest.skip("FSDP1 does not shard on one rank; see the limits in docs/frameworks.md")
-    if (version, state_dict_type) == (1, "FULL_STATE_DICT"):
-        skip_where_fsdp1_cannot_offload_a_full_model()
-    shard_on_the_cpu_too(monkeypatch)
     config = {"version": version, "state_dict_type": state_dict_type, "sync_module_states": False}
     arguments = ["--fsdp", "full_shard auto_wrap", "--bf16", "--fsdp_config", json.dumps(config)]
     check(folder, trainer_fsdp.main, script(dtype=torch.bfloat16), arguments, 0.03)
@@ -178,10 +159,10 @@ def test_a_third_party_adamw_stays_decoupled(folder, zero2_with_no_optimizer):
     assert all(group["decoupled_weight_decay"] for group in optimizer.param_groups)
 
 
-def test_accelerate_alone_resumes_on_the_host(monkeypatch, folder):
+def test_accelerate_alone_resumes_on_the_host(folder):
     def begin():
         forget()
-        accelerator = Accelerator(cpu=not HAS_GPU)
+        accelerator = Accelerator()
         module = toys.model(torch.bfloat16)
         optimizer = hostadam.AdamW(module.parameters(), **SETTINGS)
         return accelerator, *accelerator.prepare(module, optimizer)
@@ -193,22 +174,7 @@ def test_accelerate_alone_resumes_on_the_host(monkeypatch, folder):
     expected = toys.train(module, optimizer, range(2, 4), torch.bfloat16), toys.moments(optimizer)
 
     accelerator, module, optimizer = begin()
-    # As on several GPUs, where the optimizer's file is read onto the device.
-    with monkeypatch.context() as patch:
-        patch.setattr(Accelerator, "multi_device", True)
-        patch.setitem(PartialState._shared_state, "device", torch.device("meta"))
-        patch.setitem(AcceleratorState._shared_state, "device", torch.device("meta"))
-        accelerator.load_state(folder)
-        AcceleratedOptimizer(optimizer.optimizer)
+    accelerator.load_state(folder)
+    assert all(state["exp_avg"].is_cpu for state in optimizer.state.values())
     assert_same(toys.train(module, optimizer, range(2, 4), torch.bfloat16), expected[0])
     assert_same(toys.moments(optimizer), expected[1])
-
-
-def test_trainer_reads_the_optimizers_file_onto_the_host(monkeypatch, folder):
-    trainer = script(hostadam.AdamW)([*ARGUMENTS, *ON_THIS_DEVICE, "--output_dir", str(folder)])
-    dist.barrier()
-    expected = toys.moments(inner(trainer))
-    inner(trainer).state.clear()
-    monkeypatch.setattr(TrainingArguments, "device", torch.device("meta"))
-    trainer._load_optimizer_and_scheduler(str(folder / "checkpoint-4"))
-    assert_same(toys.moments(inner(trainer)), expected)

@@ -1,7 +1,6 @@
 """Lightning's strategies, precisions and command line."""
 
 import functools
-import os
 
 import lightning
 import pytest
@@ -14,10 +13,10 @@ from lightning.pytorch.plugins import MixedPrecision
 import hostadam
 import lightning_lora
 import toys
-from on_the_cpu import HAS_GPU, skip_where_fsdp1_cannot_offload_a_full_model, start_deepspeed
+from job import MOST_RANKS as RANKS
 from toys import DEVICE, PARAMETERS, SETTINGS, assert_near, assert_same
 
-RANKS = int(os.environ["WORLD_SIZE"])
+pytestmark = pytest.mark.usefixtures("deepspeed_engines")
 QUIET = {
     "accelerator": DEVICE,
     "devices": RANKS,
@@ -26,26 +25,6 @@ QUIET = {
     "enable_progress_bar": False,
     "enable_model_summary": False,
 }
-
-
-@pytest.fixture(autouse=True)
-def _strategies_accept_the_cpu(monkeypatch):
-    start_deepspeed()
-    if HAS_GPU:
-        return
-
-    def with_indexed_devices(self):
-        self.parallel_devices = [torch.device("cpu", index) for index in range(RANKS)]
-        strategies.DDPStrategy.setup_environment(self)
-
-    monkeypatch.setattr(strategies.DeepSpeedStrategy, "setup_environment", with_indexed_devices)
-
-
-class CpuFSDP(strategies.FSDPStrategy):
-    def _setup_model(self, model):
-        from torch.distributed.fsdp import FullyShardedDataParallel
-
-        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
 
 
 class Bare(lightning.LightningModule):
@@ -99,7 +78,7 @@ def scaled():
 
 
 def fsdp(kind):
-    strategy = (strategies.FSDPStrategy if HAS_GPU else CpuFSDP)(state_dict_type=kind)
+    strategy = strategies.FSDPStrategy(state_dict_type=kind)
     return {"strategy": strategy, "gradient_clip_val": None}
 
 
@@ -128,13 +107,8 @@ SETUPS = {
 
 
 @pytest.mark.parametrize("name", SETUPS)
-def test_follows_stock_and_resumes_to_the_same_bits(monkeypatch, folder, name):
+def test_follows_stock_and_resumes_to_the_same_bits(folder, name):
     setup, stock_kind, tolerance, shards = SETUPS[name]
-    if name == "fsdp-full":
-        skip_where_fsdp1_cannot_offload_a_full_model()
-    if name.startswith("fsdp") and not HAS_GPU:
-        connector = lightning.pytorch.trainer.connectors.accelerator_connector._AcceleratorConnector
-        monkeypatch.setattr(connector, "_check_strategy_and_fallback", lambda _: None)
     whole, stock = fit(hostadam.AdamW, setup, 6), fit(stock_kind, setup, 6)
     assert_near(whole.losses, stock.losses, tolerance)
     assert_near(toys.moments(whole.bare_optimizer), toys.moments(stock.bare_optimizer), tolerance)
@@ -146,12 +120,12 @@ def test_follows_stock_and_resumes_to_the_same_bits(monkeypatch, folder, name):
     assert_same(toys.moments(resumed.bare_optimizer), toys.moments(whole.bare_optimizer))
 
 
-@pytest.mark.parametrize(("kind", "device"), [(hostadam.AdamW, "cpu"), (torch.optim.AdamW, "meta")])
+@pytest.mark.parametrize(("kind", "device"), [(hostadam.AdamW, "cpu"), (torch.optim.AdamW, "cuda")])
 def test_only_our_state_stays_on_the_host_at_a_resume(kind, device):
     module = toys.model()
     optimizer = kind(module.parameters())
     toys.train(module, optimizer, range(1))
-    strategy = strategies.SingleDeviceStrategy("meta")
+    strategy = strategies.SingleDeviceStrategy(torch.device("cuda", torch.cuda.current_device()))
     strategy.optimizers = [optimizer]
     strategy.load_optimizer_state_dict({"optimizer_states": [optimizer.state_dict()]})
     assert {state["exp_avg"].device.type for state in optimizer.state.values()} == {device}

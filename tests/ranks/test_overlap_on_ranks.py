@@ -1,8 +1,11 @@
 """Overlap under DDP and FSDP."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import hostadam
 import toys
@@ -38,6 +41,29 @@ def test_overlap_acts_on_reduced_gradients(name, dtype, early):
             run(True)
     else:
         assert_same(run(True), run(False))
+
+
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_ddp_rebuilds_its_buckets_with_the_old_ones_freed(late_copies, static_graph):
+    def transient_bytes(overlaps):
+        gc.collect()
+        layers = torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(32)))
+        module = DistributedDataParallel(
+            layers.cuda(), gradient_as_bucket_view=True, static_graph=static_graph
+        )
+        optimizer = hostadam.AdamW(module.parameters())
+        optimizer.overlap(module if overlaps else None)
+        for step in range(5):
+            if step == 1:
+                torch.cuda.reset_peak_memory_stats()
+            module(torch.ones(1, 128, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        optimizer.synchronize()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    late_copies(1000, 1000)
+    assert transient_bytes(True) <= transient_bytes(False) + 4 * 128 * 128
 
 
 def test_overlap_refuses_fsdp1_and_the_inside_of_ddp():

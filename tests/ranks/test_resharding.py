@@ -1,8 +1,13 @@
-"""Resumes, on one rank, the checkpoints that the other files saved on several."""
+"""The first tests save on several ranks, and the last ones resume their files on one."""
+
+import os
+import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from deepspeed.checkpoint import ds_to_universal
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import engines
@@ -12,6 +17,37 @@ from test_torch_parallel import start, whole_moments
 from toys import assert_near, assert_same
 
 
+def test_save_a_distributed_checkpoint(shared):
+    module, optimizer = start("fsdp2", torch.bfloat16)
+    optimizer.max_grad_norm = None
+    toys.train(module, optimizer, range(3), torch.bfloat16)
+    saved = dict(zip("mo", get_state_dict(module, optimizer), strict=True))
+    dcp.save(saved, checkpoint_id=shared / "fsdp2")
+    losses = toys.train(module, optimizer, range(3, 6), torch.bfloat16)
+    expected = losses, whole_moments(module, optimizer)
+    if dist.get_rank() == 0:
+        torch.save(expected, shared / "fsdp2.pt")
+
+
+@pytest.mark.usefixtures("deepspeed_engines")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_save_a_universal_checkpoint(monkeypatch, shared, stage):
+    hostadam.deepspeed.enable()
+    engine = engines.start(engines.config(stage))
+    engines.train(engine, range(3))
+    folder = shared / f"zero{stage}"
+    engine.save_checkpoint(folder, "plain")
+    expected = engines.train(engine, range(3, 6))
+    if dist.get_rank() == 0:
+        torch.save(expected, folder / "expected.pt")
+        paths = ["--input_folder", folder / "plain", "--output_folder", folder / "universal"]
+        workers = ["--num_extract_workers=1", "--num_merge_workers=1", "--inject_missing_state"]
+        monkeypatch.setattr(sys, "argv", ["convert", *map(os.fspath, paths), *workers])
+        ds_to_universal.main(ds_to_universal.parse_arguments())
+    dist.barrier()
+
+
+@pytest.mark.job(ranks=1)
 def test_a_distributed_checkpoint(shared):
     module, optimizer = start("fsdp2", torch.bfloat16)
     optimizer.max_grad_norm = None
@@ -23,6 +59,8 @@ def test_a_distributed_checkpoint(shared):
     assert_same(whole_moments(module, optimizer), moments)
 
 
+@pytest.mark.job(ranks=1)
+@pytest.mark.usefixtures("deepspeed_engines")
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_universal_checkpoint(shared, stage):
     hostadam.deepspeed.enable()

@@ -24,8 +24,7 @@ DTYPES = [torch.float32, torch.bfloat16]
 
 
 def fsdp1(module, **options):
-    device = torch.device("cpu") if DEVICE == "cpu" else torch.cuda.current_device()
-    return FSDP(module, device_id=device, **options)
+    return FSDP(module, device_id=torch.cuda.current_device(), **options)
 
 
 def fsdp2(module, mesh_shape=None, **options):
@@ -42,7 +41,7 @@ WRAPPERS = {
     "fsdp1-original": (lambda m: fsdp1(m, use_orig_params=True), "world"),
     "fsdp1-offload": (lambda m: fsdp1(m, cpu_offload=CPUOffload(True)), "world"),
     "fsdp2": (fsdp2, None),
-    "fsdp2-offload": (lambda m: fsdp2(m, offload_policy=CPUOffloadPolicy(DEVICE != "cpu")), None),
+    "fsdp2-offload": (lambda m: fsdp2(m, offload_policy=CPUOffloadPolicy()), None),
     "fsdp2-replicas": (lambda m: fsdp2(m, (dist.get_world_size(), 1)), None),
 }
 
@@ -115,6 +114,19 @@ def test_all_ranks_skip_when_one_has_a_bad_gradient(name):
     with pytest.warns(RuntimeWarning, match="skipped a step"):
         optimizer.step()
     assert_same(toys.moments(optimizer), before)
+
+
+def test_the_norm_crosses_the_ranks_on_the_parameters_own_device():
+    if dist.get_world_size() == 1:
+        pytest.skip("needs two ranks")
+    module, optimizer = start("ddp")
+    toys.loss_at(module, 0).backward()
+    other = 1 - torch.cuda.current_device()
+    allocations = torch.cuda.memory_stats(other).get("allocation.all.allocated")
+    with torch.cuda.device(other):
+        optimizer.step()
+    assert torch.cuda.memory_stats(other).get("allocation.all.allocated") == allocations
+    assert optimizer.grad_norm == pytest.approx(unsharded(torch.float32, 1)[1], rel=1e-5)
 
 
 def test_a_named_group_and_no_group():
@@ -209,18 +221,6 @@ def test_torchs_own_sharded_checkpoint_loads(folder):
     assert_same(toys.moments(ours), toys.moments(theirs))
 
 
-def test_save_for_another_number_of_ranks(shared):
-    module, optimizer = start("fsdp2", torch.bfloat16)
-    optimizer.max_grad_norm = None
-    toys.train(module, optimizer, range(3), torch.bfloat16)
-    saved = dict(zip("mo", get_state_dict(module, optimizer), strict=True))
-    dcp.save(saved, checkpoint_id=shared / "fsdp2")
-    losses = toys.train(module, optimizer, range(3, 6), torch.bfloat16)
-    expected = losses, whole_moments(module, optimizer)
-    if dist.get_rank() == 0:
-        torch.save(expected, shared / "fsdp2.pt")
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_zero_redundancy_clips_globally_and_resumes(dtype):
     def begin():
@@ -250,7 +250,5 @@ def test_zero_redundancy_clips_globally_and_resumes(dtype):
     assert_same(toys.train(module, optimizer, range(3, 6), dtype), expected[0])
     assert_same(toys.moments(optimizer.optim), expected[1])
 
-    on_meta = ZeroRedundancyOptimizer(toys.model(dtype).to("meta").parameters(), hostadam.AdamW)
-    on_meta.load_state_dict(state)
-    assert not on_meta.state
-    assert {state["exp_avg"].device.type for state in on_meta.optim.state.values()} == {"cpu"}
+    assert not optimizer.state
+    assert {state["exp_avg"].device.type for state in optimizer.optim.state.values()} == {"cpu"}

@@ -5,9 +5,8 @@ import torch.distributed as dist
 from torch import nn
 
 from hostadam import _shards
-from on_the_cpu import HAS_GPU
 
-DEVICE = "cuda" if HAS_GPU else "cpu"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SETTINGS = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.3}
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

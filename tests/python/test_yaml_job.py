@@ -1,4 +1,4 @@
-"""Runs each file of tests/ranks on every rank of a job: two gloo ranks, or up to two GPUs."""
+"""The example of a job that cannot be edited, started as its docstring says."""
 
 import json
 import os
@@ -10,18 +10,15 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
-GPUS = torch.cuda.device_count()
-RANKS = min(GPUS, 2) or 2
+RANKS = min(torch.cuda.device_count(), 2)
 
 pytestmark = pytest.mark.frameworks
 
 
-def launch(folder, *program, ranks=RANKS, prefix=(), **environment):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+def launch(*program, prefix=(), **environment):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     settings = {
-        "SHARED_FOLDER": str(folder),
-        "DS_ACCELERATOR": "cuda" if GPUS else "cpu",
         "DS_SKIP_CUDA_CHECK": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -39,29 +36,6 @@ def launch(folder, *program, ranks=RANKS, prefix=(), **environment):
     return result.stdout
 
 
-def run_on_ranks(folder, *names, ranks=RANKS):
-    options = ["-qx", "--tb=short", "-p", "no:cacheprovider", "--disable-warnings"]
-    launch(
-        folder,
-        "-m",
-        "pytest",
-        *options,
-        *(ROOT / "tests/ranks" / name for name in names),
-        ranks=ranks,
-    )
-
-
-def test_deepspeed_and_torchs_own_parallelism_then_their_checkpoints_on_one_rank(tmp_path):
-    run_on_ranks(tmp_path, "test_torch_parallel.py", "test_overlap_on_ranks.py")
-    run_on_ranks(tmp_path, "test_deepspeed.py")
-    run_on_ranks(tmp_path, "test_resharding.py", ranks=1)
-
-
-@pytest.mark.parametrize("name", ["test_lightning.py", "test_hugging_face.py"])
-def test_on_ranks(tmp_path, name):
-    run_on_ranks(tmp_path, name)
-
-
 def test_the_yaml_job_moves_to_hostadam_with_no_edit(tmp_path):
     import yaml
 
@@ -70,11 +44,10 @@ def test_the_yaml_job_moves_to_hostadam_with_no_edit(tmp_path):
 
     def run(name, *prefix, **environment):
         folder = tmp_path / name
-        changes = {"output_dir": str(folder), "max_steps": 4, "use_cpu": not GPUS}
+        changes = {"output_dir": str(folder), "max_steps": 4}
         path = tmp_path / f"{name}.yaml"
         path.write_text(yaml.safe_dump({**config, **changes}))
-        program = [ROOT / "tests/ranks/on_the_cpu.py", ROOT / "examples/yaml_trainer.py", path]
-        output = launch(tmp_path, *program, prefix=prefix, **environment)
+        output = launch(ROOT / "examples/yaml_trainer.py", path, prefix=prefix, **environment)
         history = json.loads((folder / "checkpoint-4/trainer_state.json").read_text())
         (file,) = folder.glob("checkpoint-4/*/*rank_0_*optim_states.pt")
         saved = torch.load(file, weights_only=False)["optimizer_state_dict"]

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <thread>
+
+namespace hostadam {
+
+/// A thread that runs tasks in the order in which they were posted. A task must not throw.
+class BackgroundThread {
+ public:
+  BackgroundThread();
+  BackgroundThread(const BackgroundThread&) = delete;
+  BackgroundThread& operator=(const BackgroundThread&) = delete;
+  /// Finishes what was posted.
+  ~BackgroundThread();
+
+  void post(std::function<void()> task);
+
+ private:
+  void work();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::list<std::function<void()>> tasks_;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace hostadam

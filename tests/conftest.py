@@ -1,0 +1,50 @@
+import gc
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+# scripts/simulate has imported it before torch.
+SIMULATOR = sys.modules.get("simulated_gpu")
+# DeepSpeed looks for ninja on PATH.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def pytest_collection_modifyitems(items):
+    # Under the simulator nothing is skipped: if it is broken, the tests fail.
+    if not (SIMULATOR or torch.cuda.is_available()):
+        skip = pytest.mark.skip(reason="needs a GPU, or scripts/simulate")
+        for item in items:
+            if item.get_closest_marker("gpu") or item.get_closest_marker("frameworks"):
+                item.add_marker(skip)
+
+
+@pytest.fixture(autouse=True)
+def _no_race():
+    yield
+    if SIMULATOR:
+        SIMULATOR.configure()
+        assert SIMULATOR.take_race() is None
+
+
+@pytest.fixture
+def simulator():
+    """For what only the simulated GPU can show, such as a failure or the bytes that were copied."""
+    if not SIMULATOR:
+        pytest.skip("needs scripts/simulate")
+    # An earlier test's optimizer would keep the process's pinned ring alive.
+    gc.collect()
+    return SIMULATOR
+
+
+@pytest.fixture
+def late_copies():
+    """Returns a function that gives the simulated GPU's copies random delays up to these."""
+
+    def delay(download_us, upload_us):
+        if SIMULATOR:
+            SIMULATOR.configure(download_jitter_us=download_us, upload_jitter_us=upload_us)
+
+    return delay

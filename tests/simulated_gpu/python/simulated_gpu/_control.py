@@ -1,0 +1,84 @@
+"""Sets up and inspects the simulated GPU of this process. It mirrors control.h."""
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Any
+
+_DEFAULT_BUILD = Path(__file__).parents[4] / "build/native"
+LIBRARIES = Path(os.environ.get("HOSTADAM_BUILD_DIR", _DEFAULT_BUILD)) / "tests/simulated_gpu"
+DRIVER = LIBRARIES / "libcuda.so.1"
+
+OUT_OF_MEMORY = 2
+ILLEGAL_ADDRESS = 700
+
+# The driver and the runtime must be loaded before torch loads the real ones.
+_driver = ctypes.CDLL(str(DRIVER), ctypes.RTLD_GLOBAL)
+ctypes.CDLL(str(LIBRARIES / "libsimulated_runtime.so"), ctypes.RTLD_GLOBAL)
+_driver.simulation_last_race.restype = ctypes.c_char_p
+_known_races = 0
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        *_fields(ctypes.c_double, "download_jitter_us upload_jitter_us link_gb_per_s"),
+        *_fields(ctypes.c_double, "copy_us call_us batch_entry_us"),
+        *_fields(ctypes.c_int32, "timing_only refuse_batches wsl"),
+    )
+    # A misspelt setting is an error, and not a new attribute.
+    __slots__ = ()
+
+
+class Counts(ctypes.Structure):
+    _fields_ = (
+        *_fields(ctypes.c_int64, "calls copy_calls downloaded_bytes uploaded_bytes"),
+        *_fields(ctypes.c_double, "download_us upload_us"),
+        *_fields(ctypes.c_int64, "races other_races contexts_created context_references"),
+        *_fields(ctypes.c_int64, "pinned_bytes streams events queued_operations"),
+    )
+
+
+def configure(**settings: float) -> None:
+    """Takes the fields of SimulationConfig, and resets the counts of calls and copies."""
+    _driver.simulation_configure(ctypes.byref(_Config(**settings)))
+
+
+def counts() -> Counts:
+    result = Counts()
+    _driver.simulation_counts(ctypes.byref(result))
+    return result
+
+
+def take_race() -> str | None:
+    """Describes the last race on one of hostadam's streams, if any came since the last call."""
+    global _known_races
+    before, _known_races = _known_races, counts().races
+    return _driver.simulation_last_race().decode() if _known_races > before else None
+
+
+def fail(symbol: str, nth: int, result: int) -> None:
+    """Makes the `nth` call of a driver function fail. An empty `symbol` counts every call."""
+    _driver.simulation_fail(symbol.encode(), ctypes.c_int64(nth), result)
+
+
+def compute(seconds: float) -> None:
+    """Keeps torch's current stream busy, as a kernel would, at no cost to the CPU."""
+    import torch
+
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    _driver.simulation_compute(stream, ctypes.c_double(seconds * 1e6))
+
+
+def peek(tensor: Any) -> Any:
+    """A CPU copy of a contiguous CUDA tensor as it is now. It waits for nothing and is no race."""
+    import torch
+
+    with torch._C.DisableTorchFunction():
+        copy = torch.empty_like(tensor, device="cpu", requires_grad=False)
+        target, source = ctypes.c_void_p(copy.data_ptr()), ctypes.c_void_p(tensor.data_ptr())
+    _driver.simulation_peek(target, source, ctypes.c_size_t(copy.nbytes))
+    return copy

@@ -1,0 +1,45 @@
+"""Replaces the parts of torch and the frameworks that would need real kernels."""
+
+import atexit
+import ctypes
+import os
+import runpy
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from simulated_gpu import _collectives, _control, _optimizers
+
+_CYCLES_PER_SECOND = 2e9
+
+
+def _adapt_torch(torch: ModuleType) -> None:
+    ctypes.CDLL(str(_control.LIBRARIES / "libsimulated_kernels.so")).simulation_replace_kernels()
+    torch.cuda._sleep = lambda cycles: _control.compute(cycles / _CYCLES_PER_SECOND)
+    # These have no CPU kernels. Attention falls back to its definition.
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # The profiler's CUPTI needs a real driver.
+    torch.autograd._supported_activities = lambda: {torch.autograd.ProfilerActivity.CPU}
+    _collectives.replace_nccl(torch)
+
+
+def _fail_after_a_race() -> None:
+    if race := _control.take_race():
+        print(f"simulated GPU: exiting with 1, because {race}", file=sys.stderr)
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def install() -> None:
+    if "torch" in sys.modules:
+        raise ImportError("simulated_gpu must be imported before torch")
+    # It is loaded by its path, because importing hostadam would import torch in every process.
+    imports = Path(__file__).parents[4] / "python/hostadam/_imports.py"
+    when_imported = runpy.run_path(str(imports))["when_imported"]
+    when_imported("torch", _adapt_torch)
+    when_imported("deepspeed.ops.adam.fused_adam", _optimizers.replace_fused_adam)
+    when_imported("bitsandbytes", _optimizers.replace_bitsandbytes)
+    atexit.register(_fail_after_a_race)
