@@ -3,7 +3,7 @@ its state to the GPU. No framework is imported, and other optimizers are treated
 
 from hostadam._imports import when_imported
 from hostadam._integrations import deepspeed_engine, hugging_face, lightning, zero_redundancy
-from hostadam._overlap import guard
+from hostadam._overlap import cuda_graphs, guard
 
 
 def install() -> None:
@@ -13,5 +13,6 @@ def install() -> None:
     when_imported("transformers.trainer", hugging_face.patch_trainer)
     when_imported("torch.distributed.optim.zero_redundancy_optimizer", zero_redundancy.patch)
     when_imported("torch._dynamo.eval_frame", guard.patch_dynamo)
+    when_imported("torch.cuda.graphs", cuda_graphs.patch)
     for name in lightning.MODULES:
         when_imported(name, lightning.patch)

@@ -50,6 +50,10 @@ class _Switch:
         options = {**self._options, "offload_gradients": offloads}
         inner.overlap(model, micro_batches=micro_batches if self.early else None, **options)
         self.undo.callback(inner.overlap, None)
+        if offloads:
+            # Lightning clears a step's gradients only in the next step. Turning overlap off would
+            # bring the last ones back to the GPU, which may have no room for them.
+            self.undo.callback(inner.zero_grad)
         return inner if offloads else None
 
 

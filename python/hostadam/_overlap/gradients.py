@@ -59,6 +59,11 @@ class OffloadedGradient(Tensor):
         )
 
 
+def empty_gradient(like: Tensor) -> Tensor:
+    """Returns an ordinary tensor with the layout and device of an OffloadedGradient."""
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+
+
 class Slot:
     """What overlap knows of one parameter's gradient."""
 
@@ -75,6 +80,11 @@ class Slot:
         # What an early update assumed, until step() has checked it.
         self.early: tuple[Any, ...] | None = None
 
+    def release_parameter(self) -> None:
+        """Breaks the cycle through `.grad`, which Python's garbage collector cannot follow."""
+        del self.param
+        self.stand_in = None
+
     def stands_in(self, grad: Tensor | None) -> bool:
         if grad is self.stand_in:
             return grad is not None
@@ -84,9 +94,7 @@ class Slot:
     def receive(self, grad: Tensor, like: Tensor) -> None:
         if self.received is None:
             # A copy, since autograd may hand the same tensor to a node that overwrites it.
-            weight = _shards.local(self.param)
-            self.received = weight.new_empty_strided(like.shape, like.stride(), dtype=like.dtype)
-            self.received.copy_(grad)
+            self.received = empty_gradient(like).copy_(grad)
         else:
             self.received += grad
 

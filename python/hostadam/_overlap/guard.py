@@ -42,6 +42,7 @@ class Guard(TorchFunctionMode):
         self._await_tensors = background.await_tensors
         self._hooks_modules = hooks_modules
         self._hook: Any = None
+        self._unreported: _core.PartialStep | None = None
         _guards.add(self)
 
     def __torch_function__(
@@ -95,6 +96,21 @@ class Guard(TorchFunctionMode):
             hook, self._hook = self._hook, None
             if hook is not None:
                 hook.remove()
+        error, self._unreported = self._unreported, None
+        if error is not None:
+            raise error
+
+    def release_tensors(self) -> None:
+        """Finishes the work of an optimizer that has been dropped, and so frees its tensors.
+
+        A finalizer calls this, which can neither raise nor safely change torch's stack of modes.
+        The next forward does both.
+        """
+        try:
+            self._background.await_all()
+        except _core.PartialStep as error:
+            self._unreported = error.with_traceback(None)
+            self._background.await_all()
 
 
 def _take_modes() -> list[Any]:
@@ -126,10 +142,10 @@ def patch_dynamo(module: ModuleType) -> None:
         module._callback_from_stance = settle_first  # type: ignore[attr-defined]
 
 
-def _finish_all() -> None:
+def finish_all() -> None:
     for guard in list(_guards):
         guard._background.await_all()
 
 
-atexit.register(_finish_all)
-os.register_at_fork(before=_finish_all)
+atexit.register(finish_all)
+os.register_at_fork(before=finish_all)

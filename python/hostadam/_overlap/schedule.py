@@ -11,10 +11,15 @@ from torch import Tensor, nn
 
 from hostadam import _core, _shards, _step, _tensors
 from hostadam._options import Group
-from hostadam._overlap.gradients import Slot
+from hostadam._overlap import cuda_graphs
+from hostadam._overlap.gradients import Slot, empty_gradient
 from hostadam._overlap.guard import Guard
-from hostadam._overlap.settings import Settings
+from hostadam._overlap.settings import Settings, is_replicated
 from hostadam._pool import Pool
+
+# DDP rebuilds its buckets in the second forward, or with static_graph in the third. An update that
+# was still reading the old buckets would keep them on the GPU beside the new ones.
+_DDP_WARMUP_STEPS = 2
 
 
 class _Hook:
@@ -52,10 +57,11 @@ class Overlap:
         self._group_of: dict[int, int] = {}
         self._early_settings: dict[int, _step.GroupSettings] = {}
         self._shares_weights = False
+        self._steps_to_finish_at_once = _DDP_WARMUP_STEPS if is_replicated(model) else 0
         self._clock = itertools.count(1)
         self._hook = _Hook(self)
         self._handles: list[Any] = []
-        weakref.finalize(self, _remove, self._handles)
+        weakref.finalize(self, _release, self._handles, self._slots, self.guard).atexit = False
         self.watch()
 
     def watch(self) -> None:
@@ -82,7 +88,8 @@ class Overlap:
             self._park_received(slot)
         elif grad is not None:
             slot.clear()
-            if self._park(slot, _shards.local_grad(param, grad)):
+            _await_fsdp_offload(param)
+            if self._park(slot, cuda_graphs.safe_to_download(_shards.local_grad(param, grad))):
                 param.grad = slot.stand_in
 
     def _park_received(self, slot: Slot) -> None:
@@ -192,6 +199,9 @@ class Overlap:
         self._end_early_updates()
         self.may_start_early = True
         self.guard.arm()
+        if self._steps_to_finish_at_once:
+            self._steps_to_finish_at_once -= 1
+            self.background.await_update()
 
     def _end_early_updates(self) -> None:
         for slot in self._early_slots():
@@ -224,8 +234,7 @@ class Overlap:
                 continue
             slot.param.grad = None
             if not slot.parked.holds_weight:
-                weight, like = _shards.local(slot.param), _shards.local(stand_in)
-                grad = weight.new_empty_strided(like.shape, like.stride(), dtype=like.dtype).zero_()
+                grad = empty_gradient(_shards.local(stand_in)).zero_()
                 if slot.parked.accumulate:
                     grad.copy_(slot.parked.tensor)
                 if slot.received is not None:
@@ -244,6 +253,22 @@ _USED_UP = (
     "hostadam: with overlap(micro_batches=...) a step uses its gradients up; "
     "call zero_grad() after it"
 )
+
+
+def _await_fsdp_offload(param: Any) -> None:
+    """Under CPUOffloadPolicy, torch 2.10 and 2.11 call the hook while the gradient's copy to the
+    host is still queued on the current stream."""
+    on_a_gpu_mesh = _shards.is_dtensor(param) and param.device_mesh.device_type == "cuda"
+    if on_a_gpu_mesh and _shards.local(param).is_cpu:
+        torch.cuda.current_stream().synchronize()
+
+
+def _release(handles: list[Any], slots: dict[int, Slot], guard: Guard) -> None:
+    """Lets go of the model when its optimizer has been dropped."""
+    _remove(handles)
+    guard.release_tensors()
+    for slot in slots.values():
+        slot.release_parameter()
 
 
 def _remove(handles: list[Any]) -> None:
