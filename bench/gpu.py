@@ -1,208 +1,175 @@
-"""Trains a 1B bf16 transformer with hostadam, all-on-GPU fused AdamW, ZeRO-Offload and torchao.
+"""Trains a bf16 transformer on the GPU with hostadam and with what users would pick instead.
 
-Each contender has a process of its own, so that its memory is its own, and they take turns.
+Each contender has a process of its own, so that its memory is its own, and they take turns. The
+model and the batch are the largest that fit the machine, up to 1B parameters and 32k tokens.
 """
 
 import harness  # isort: skip
 
 import argparse
-import contextlib
 import json
 import math
 import multiprocessing
 import os
 import statistics
 import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-import hostadam
-import workloads
+import gpu_contenders as contenders
+from gpu_contenders import BARE, CONTENDERS, ON_GPU, OURS, OVERLAPPED, ZERO, Iteration, Size
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from small_gpt import GPT, loss_of
-
-BARE, OURS, ON_GPU, ZERO = "forward and backward", "hostadam", "fused AdamW on GPU", "ZeRO-Offload"
-OVERLAPPED = "hostadam, overlap, bf16 state"
-# It cannot clip, and its weights and state are bf16, so it has less to do than the others.
-TORCHAO = "torchao offload, no clipping"
-SETTINGS: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
-MAX_NORM = 1.0
-ROUNDS, TIMED_PER_TURN = 3, 3
-# Vocabulary, context, width, layers.
-SIZES = {"cuda": (32768, 1024, 2048, 18), "cpu": (512, 32, 128, 2)}
-# By estimate, 32k tokens a step take 50 GiB of activations.
-BATCHES = {"cuda": 32, "cpu": 4}
+ROUNDS, TIMED_PER_TURN = 3, 2
+SIZES = [
+    Size(16384, 1024, width, layers)
+    for width, layers in ((2048, 18), (1536, 16), (1024, 16), (768, 12), (512, 8))
+]
+TOY = Size(512, 16, 128, 2)
+# What each contender's process is assumed to take for CUDA's context and for Python and torch.
+PROCESS_GPU_BYTES, PROCESS_HOST_BYTES = 600 << 20, 1500 << 20
+# Starting includes the compilation of DeepSpeed's optimizers.
+START_SECONDS, TURN_SECONDS = 600, 60
 
 
-class Iteration(NamedTuple):
-    seconds: float
-    step_seconds: float
-    loss: float
-    gpu_bytes: int
-    host_bytes: int
+def largest_model(gpu_bytes: int, host_bytes: int) -> Size:
+    """A quarter of the GPU stays free for the contender whose turn it is."""
+    for size in SIZES:
+        count, held = size.parameters, CONTENDERS.values()
+        on_gpu = sum(count * each.gpu + PROCESS_GPU_BYTES for each in held)
+        on_host = sum(count * each.host + PROCESS_HOST_BYTES for each in held)
+        if on_gpu <= 0.75 * gpu_bytes and on_host <= 0.85 * host_bytes:
+            return size
+    raise MemoryError(
+        f"the benchmark needs a GPU of 12 GB and 20 GB of RAM, but {gpu_bytes / 1e9:.1f} GB and "
+        f"{host_bytes / 1e9:.1f} GB are free"
+    )
 
 
-def zero_offload(model: torch.nn.Module, device: str) -> Any:
-    os.environ.update(DS_ACCELERATOR=device, DS_SKIP_CUDA_CHECK="1")
-    import deepspeed
+class Contender:
+    """A worker process. Its first exception, crash or hang ends it, and the others go on."""
 
-    workloads.join_a_job_of_one("nccl" if device == "cuda" else "gloo")
-    config = {
-        "train_batch_size": BATCHES[device],
-        "bf16": {"enabled": True},
-        "gradient_clipping": MAX_NORM,
-        "optimizer": {"type": "AdamW", "params": SETTINGS},
-        "zero_optimization": {
-            "stage": 2,
-            "overlap_comm": device == "cuda",
-            "offload_optimizer": {"device": "cpu", "pin_memory": True},
-        },
-    }
-    return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    def __init__(self, name: str, size: Size, threads: int) -> None:
+        self.failure: str | None = None
+        self.iterations: list[Iteration] = []
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._pid = self._pool.submit(os.getpid)
+        self._started = self._pool.submit(contenders.start, name, size, threads)
 
+    def await_start(self) -> None:
+        self._result(self._started, START_SECONDS)
 
-class Trainer:
-    """One per worker process."""
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns None after a failure."""
+        if self.failure is not None:
+            return None
+        return self._result(self._pool.submit(function, *arguments), TURN_SECONDS)
 
-    current: "Trainer"
+    def _result(self, future: Future[Any], seconds: float) -> Any:
+        try:
+            return future.result(seconds)
+        except Exception as error:
+            traceback.print_exc()
+            self.failure = f"FAILED: {type(error).__name__}: {error}".splitlines()[0][:80]
+            self.end()
+            return None
 
-    def __init__(self, name: str, device: str, threads: int) -> None:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # DeepSpeed logs to standard output.
-        torch.set_num_threads(threads)
-        torch.manual_seed(0)
-        self.name, self.on_gpu = name, device == "cuda"
-        vocabulary, context, *_ = SIZES[device]
-        with torch.device(device):
-            self.model = GPT(*SIZES[device]).bfloat16()
-            self.batch = torch.randint(vocabulary, (BATCHES[device], context + 1))
-        self.stepper: Any = None
-        params = self.model.parameters()
-        extras: dict[str, Any] = {"num_threads": threads, "max_grad_norm": MAX_NORM, **SETTINGS}
-        if name == OURS:
-            self.stepper = hostadam.AdamW(params, **extras)
-        elif name == OVERLAPPED:
-            self.stepper = hostadam.AdamW(params, state_dtype="bfloat16", **extras)
-            self.stepper.overlap(self.model)
-        elif name == TORCHAO:
-            from torchao.optim import CPUOffloadOptimizer
-
-            self.stepper = CPUOffloadOptimizer(params, offload_gradients=True, **SETTINGS)
-        elif name == ON_GPU:
-            self.stepper = torch.optim.AdamW(params, fused=True, **SETTINGS)
-        elif name == ZERO:
-            self.stepper = self.model = zero_offload(self.model, device)
-        Trainer.current = self
-
-    def now(self) -> float:
-        if self.on_gpu:
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    def iterate(self) -> Iteration:
-        if self.on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        start = self.now()
-        loss = loss_of(self.model, self.batch)
-        (self.stepper.backward if self.name == ZERO else Tensor.backward)(loss)
-        # Waiting for the GPU here would keep torchao from stepping during backward.
-        step_start = time.perf_counter() if self.name == TORCHAO else self.now()
-        if self.name == ON_GPU:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
-        if self.stepper is not None:
-            self.stepper.step()
-        self.model.zero_grad()
-        end = self.now()
-        gpu_bytes = torch.cuda.max_memory_allocated() if self.on_gpu else 0
-        host_bytes = harness.proc_bytes("VmRSS")
-        return Iteration(end - start, end - step_start, loss.item(), gpu_bytes, host_bytes)
+    def end(self) -> None:
+        """Kills the process, which frees its GPU memory even if it hangs."""
+        if self._pid.exception() is None:
+            for child in multiprocessing.active_children():
+                if child.pid == self._pid.result():
+                    child.kill()
+        self._pool.shutdown()
 
 
-def take_turn() -> list[Iteration]:
-    """The first iteration refills the allocator's cache, which is emptied for the others' turns.
-    With overlap, each iteration pays for the update that the one before it queued."""
-    iterations = [Trainer.current.iterate() for _ in range(1 + TIMED_PER_TURN)]
-    if Trainer.current.name == OVERLAPPED:
-        Trainer.current.stepper.synchronize()
-    torch.cuda.empty_cache()
-    return iterations[1:]
+def largest_batch(everyone: dict[str, Contender]) -> int:
+    """Measures what the contenders need for one sequence, and what each further one adds."""
+    turns = [each.call(contenders.take_turn, 1, 1) for each in everyone.values()]
+    for_each_more = everyone[BARE].call(contenders.activation_bytes)
+    if for_each_more is None:
+        return 1
+    for_one = max(turn[0].transient_gpu_bytes for turn in turns if turn)
+    room = int(0.9 * torch.cuda.mem_get_info()[0]) - for_one
+    return max(min(1 + room // int(for_each_more), contenders.MOST_SEQUENCES), 1)
 
 
-def link_floor_seconds() -> float:
-    """The time to download every weight and gradient at the best rate of a pinned copy."""
-    on_gpu = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    pinned = torch.empty_like(on_gpu, device="cpu", pin_memory=True)
-    best = min(harness.interleave({"copy": lambda: pinned.copy_(on_gpu)}, rounds=5)["copy"])
-    return best / on_gpu.nbytes * 2 * sum(p.nbytes for p in Trainer.current.model.parameters())
+def check_learning(everyone: dict[str, Contender]) -> None:
+    """hostadam and ZeRO-Offload keep fp32 weights, so their loss must fall by the same amount."""
+    losses = {name: each.iterations[0].loss for name, each in everyone.items() if each.iterations}
+    fallen = {name: losses[BARE] - loss for name, loss in losses.items() if BARE in losses}
+    for name in fallen.keys() & {OURS, OVERLAPPED}:
+        expected = fallen.get(ZERO, fallen[name])
+        if not (fallen[name] > 0 and math.isclose(fallen[name], expected, rel_tol=0.1)):
+            everyone[name].failure = f"FAILED: the loss fell by {fallen[name]:.4f}"
 
 
-def measure(device: str, threads: int) -> list[list[str]]:
-    spawn = multiprocessing.get_context("spawn")
-    with contextlib.ExitStack() as stack:
-        workers = {
-            name: stack.enter_context(
-                ProcessPoolExecutor(1, spawn, Trainer, (name, device, threads))
-            )
-            for name in (BARE, ON_GPU, OURS, OVERLAPPED, ZERO, *[TORCHAO] * (device == "cuda"))
-        }
-        # They start together, but the GPU has room for one's activations at a time.
-        for started in [worker.submit(os.getpid) for worker in workers.values()]:
-            started.result()
-        for worker in workers.values():
-            worker.submit(take_turn).result()
-        runs: dict[str, list[Iteration]] = {name: [] for name in workers}
-        for _ in range(ROUNDS):
-            for name, worker in workers.items():
-                runs[name] += worker.submit(take_turn).result()
-        floor = workers[BARE].submit(link_floor_seconds).result() if device == "cuda" else math.nan
+def row(name: str, everyone: dict[str, Contender]) -> list[str]:
+    def seconds(of: str) -> list[float]:
+        return [i.seconds for i in everyone[of].iterations] if not everyone[of].failure else []
 
-    # These keep fp32 weights, so they must have learnt the same amount.
-    learnt = {name: runs[BARE][0].loss - runs[name][0].loss for name in (OURS, OVERLAPPED, ZERO)}
-    if not all(x > 0 and math.isclose(x, learnt[ZERO], rel_tol=0.1) for x in learnt.values()):
-        raise AssertionError(f"the loss fell by different amounts: {learnt}")
+    def beyond_bare(of: str) -> float:
+        return statistics.median(a - b for a, b in zip(seconds(of), seconds(BARE), strict=True))
 
-    def seconds(name: str) -> list[float]:
-        return [iteration.seconds for iteration in runs[name]]
-
-    def beyond_bare(name: str) -> list[float]:
-        return [a - b for a, b in zip(seconds(name), seconds(BARE), strict=True)]
-
-    rows = [
-        [
-            name,
-            f"loss {run[-1].loss:.3f}",
-            harness.milliseconds(i.step_seconds for i in run),
-            harness.milliseconds(i.seconds for i in run),
-            f"{harness.median_ratio(seconds(name), seconds(ON_GPU)):.2f}",
-            f"{statistics.median(beyond_bare(name)) / statistics.median(beyond_bare(ZERO)):.2f}",
-            f"{max(i.gpu_bytes for i in run) / 2**30:.2f}",
-            f"{max(i.host_bytes for i in run) / 2**30:.2f}",
-        ]
-        for name, run in runs.items()
+    if failure := everyone[name].failure:
+        return [name, failure]
+    run = everyone[name].iterations
+    return [
+        name,
+        f"loss {run[-1].loss:.3f}",
+        harness.milliseconds(i.step_seconds for i in run),
+        harness.milliseconds(seconds(name)),
+        f"{harness.median_ratio(seconds(name), seconds(ON_GPU)):.2f}" if seconds(ON_GPU) else "",
+        f"{beyond_bare(name) / beyond_bare(ZERO):.2f}" if seconds(ZERO) and seconds(BARE) else "",
+        f"{max(i.gpu_bytes for i in run) / 2**30:.2f}",
+        f"{max(i.host_bytes for i in run) / 2**30:.2f}",
     ]
-    title = torch.cuda.get_device_name() if device == "cuda" else "REHEARSAL: a toy on the CPU"
+
+
+def measure(everyone: dict[str, Contender], size: Size, title: str, file: Path | None) -> None:
+    for each in everyone.values():
+        each.await_start()
+    floor = everyone[BARE].call(contenders.link_floor_seconds, size.parameters)
+    sequences = largest_batch(everyone)
+    title += f", {size.parameters / 1e6:.0f}M, {sequences * size.context} tokens"
     times = ["step ms", "iteration ms", "/ on GPU", "beyond bare / ZeRO's"]
-    header = [f"{title}, {threads} threads", "result", *times, "peak GPU GiB", "host GiB"]
-    return [header, *rows, ["link-bound floor", "", harness.milliseconds([floor])]]
+    header = [title, "result", *times, "peak GPU GiB", "host GiB"]
+    for _ in range(ROUNDS):
+        for each in everyone.values():
+            each.iterations += each.call(contenders.take_turn, sequences, TIMED_PER_TURN) or []
+        check_learning(everyone)
+        rows = [row(name, everyone) for name in everyone]
+        rows.append(["link-bound floor", "", harness.milliseconds([floor or math.nan])])
+        # It is written after each round, so that a time limit cannot lose it.
+        if file:
+            file.write_text(json.dumps([header, *rows]))
+    harness.print_table(header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="run a toy model on the CPU")
+    parser.add_argument("--toy", action="store_true", help="a tiny model, for the simulated GPU")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--json", type=Path, help="also write the table to this file")
     args = parser.parse_args()
-    if not (args.rehearse or torch.cuda.is_available()):
-        parser.error("torch sees no GPU; --rehearse runs without one")
-    table = measure("cpu" if args.rehearse else "cuda", args.threads)
-    harness.print_table(table[0], table[1:])
-    if args.json:
-        args.json.write_text(json.dumps(table))
+    if not torch.cuda.is_available():
+        parser.error("torch sees no GPU; without one, use scripts/simulate and --toy")
+    free = torch.cuda.mem_get_info()[0], harness.proc_bytes("MemAvailable", "/proc/meminfo")
+    size = TOY if args.toy else largest_model(*free)
+
+    everyone = {name: Contender(name, size, args.threads) for name in CONTENDERS}
+    try:
+        measure(
+            everyone, size, f"{torch.cuda.get_device_name()}, {args.threads} threads", args.json
+        )
+    finally:
+        for each in everyone.values():
+            each.end()
+    sys.exit(any(everyone[name].failure for name in (BARE, OURS, OVERLAPPED)))
 
 
 if __name__ == "__main__":
