@@ -122,7 +122,7 @@ TEST_F(SimulatedPipeline, PacksSmallTensorsAndMovesEachByteOnce) {
 }
 
 TEST_F(SimulatedPipeline, PinsOneRingWhateverTheModel) {
-  Scene scene({200000, 200000}, {0, 1});
+  Scene scene({200000, 200000}, {0, device_count() - 1});
   Engine engine({.slot_bytes = kSmallSlot});
   engine.step(scene.updates);
   EXPECT_EQ(counts().pinned_bytes, kRingSlots * kSmallSlot);
