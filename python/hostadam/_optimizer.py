@@ -1,5 +1,6 @@
 """The optimizer classes."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,6 +25,9 @@ from hostadam._runtime import Runtime
 from hostadam._step import Copy
 
 Scalar = float | Tensor
+
+# For a framework function that works for an optimizer without being told which.
+live_optimizers: "weakref.WeakSet[Adam]" = weakref.WeakSet()
 
 
 class Adam(torch.optim.Adam):
@@ -93,6 +97,7 @@ class Adam(torch.optim.Adam):
         _imports.catch_up()
         self._runtime = Runtime(num_threads, max_grad_norm, grad_norm_group)
         Optimizer.__init__(self, params, _options.normalized(defaults))
+        live_optimizers.add(self)
 
     @property
     def max_grad_norm(self) -> float | None:
