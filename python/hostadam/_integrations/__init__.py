@@ -2,7 +2,14 @@
 its state to the GPU. No framework is imported, and other optimizers are treated as before."""
 
 from hostadam._imports import when_imported
-from hostadam._integrations import deepspeed_engine, hugging_face, lightning, zero_redundancy
+from hostadam._integrations import (
+    deepspeed_engine,
+    distributed_checkpoint,
+    fsdp1,
+    hugging_face,
+    lightning,
+    zero_redundancy,
+)
 from hostadam._overlap import cuda_graphs, guard
 
 
@@ -12,6 +19,9 @@ def install() -> None:
     when_imported("accelerate.accelerator", hugging_face.patch_accelerate)
     when_imported("transformers.trainer", hugging_face.patch_trainer)
     when_imported("torch.distributed.optim.zero_redundancy_optimizer", zero_redundancy.patch)
+    when_imported("torch.distributed.checkpoint.state_dict", distributed_checkpoint.patch)
+    when_imported("torch.distributed.checkpoint.optimizer", fsdp1.patch_sharded_reader)
+    when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", fsdp1.patch)
     when_imported("torch._dynamo.eval_frame", guard.patch_dynamo)
     when_imported("torch.cuda.graphs", cuda_graphs.patch)
     for name in lightning.MODULES:

@@ -1,15 +1,14 @@
 """Accelerate and the transformers Trainer."""
 
-import functools
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
 
-from hostadam._integrations import adoption
+from hostadam._integrations import adoption, distributed_checkpoint
 from hostadam._integrations.deepspeed_engine import takeover
-from hostadam._integrations.patching import Function, around, ours
+from hostadam._integrations.patching import Function, around, ours, wrapped
 from hostadam._optimizer import Adam
 
 
@@ -42,10 +41,8 @@ def patch_accelerate(module: ModuleType) -> None:
 def _prime_for_fsdp(accelerator: Any, optimizers: list[Any]) -> None:
     """A sharded FSDP1 load fills only the state that exists, so a new optimizer would get none."""
     if getattr(accelerator.state, "fsdp_plugin", None) is not None:
-        from torch.distributed.checkpoint.state_dict import _init_optim_state
-
         for optimizer in filter(None, map(ours, optimizers)):
-            _init_optim_state(optimizer)
+            distributed_checkpoint.create_state(optimizer)
 
 
 def patch_trainer(module: ModuleType) -> None:
@@ -70,7 +67,7 @@ def patch_trainer(module: ModuleType) -> None:
         if checkpoint is None or ours(self.optimizer) is None:
             return load(self, checkpoint)
         _prime_for_fsdp(self.accelerator, [self.optimizer])
-        with mock.patch.object(torch, "load", functools.partial(_onto_the_host, torch.load)):
+        with wrapped(torch, "load", _onto_the_host):
             return load(self, checkpoint)
 
 

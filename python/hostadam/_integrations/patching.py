@@ -1,7 +1,8 @@
 """What the integrations share."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hostadam._optimizer import Adam
@@ -24,6 +25,24 @@ def around(owner: Any, name: str) -> Callable[[Function], Function]:
         return wrapper
 
     return decorate
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Gives an attribute another value for the length of the block."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def wrapped(owner: Any, name: str, wrapper: Function) -> contextlib.AbstractContextManager[None]:
+    """`around` for a function of a module, and only for the length of the block."""
+    if (original := getattr(owner, name, None)) is None:
+        return contextlib.nullcontext()
+    return replaced(owner, name, functools.partial(wrapper, original))
 
 
 def ours(optimizer: Any) -> Adam | None:
