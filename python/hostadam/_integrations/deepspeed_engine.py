@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 from hostadam import _moments
-from hostadam._integrations import adoption, zero_offload
+from hostadam._integrations import adoption, zero_offload, zero_resume
 from hostadam._integrations.patching import Function, around
 from hostadam._optimizer import Adam, AdamW
 from hostadam._stock import DeepSpeedCPUAdam
@@ -134,6 +134,7 @@ def _configure(configure: Function, engine: Any, client: Any, parameters: Any) -
         _prepare(client)
     with _accepted(kind):
         configure(engine, client, parameters)
+    zero_resume.place_loaded_state(engine.optimizer, engine.basic_optimizer)
     passes = zero_offload.fold_passes(engine.optimizer, engine.basic_optimizer)
     if engine.global_rank == 0:
         groups = engine.basic_optimizer.param_groups
