@@ -6,6 +6,7 @@ from hostadam._integrations import (
     deepspeed_engine,
     distributed_checkpoint,
     fsdp1,
+    grad_scaler,
     hugging_face,
     lightning,
     zero_redundancy,
@@ -22,6 +23,7 @@ def install() -> None:
     when_imported("torch.distributed.checkpoint.state_dict", distributed_checkpoint.patch)
     when_imported("torch.distributed.checkpoint.optimizer", fsdp1.patch_sharded_reader)
     when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", fsdp1.patch)
+    when_imported("torch.distributed.fsdp.sharded_grad_scaler", grad_scaler.patch)
     when_imported("torch._dynamo.eval_frame", guard.patch_dynamo)
     when_imported("torch.cuda.graphs", cuda_graphs.patch)
     for name in lightning.MODULES:
