@@ -66,6 +66,8 @@ class Check:
         self.slowdown = slowdown
         self.environment = {**os.environ, **OFFLINE, "PYTHONUNBUFFERED": "1"}
         self.environment.pop("HOSTADAM_CUDA_DRIVER", None)
+        # Importing the harness has chosen the CPU.
+        self.environment["DS_ACCELERATOR"] = "cuda"
         self.rows: list[list[str]] = []
         self.failed = False
         self.deadline = time.monotonic() + TOTAL_SECONDS * slowdown

@@ -19,6 +19,7 @@ def launch(*program, prefix=(), **environment):
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     settings = {
+        "DS_ACCELERATOR": "cuda",
         "DS_SKIP_CUDA_CHECK": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",

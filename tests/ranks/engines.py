@@ -1,7 +1,12 @@
 """DeepSpeed engines over the toy model."""
 
+import os
+from unittest import mock
+
 import deepspeed
 import torch
+import torch.distributed as dist
+from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
 import toys
@@ -62,3 +67,14 @@ def train(engine, steps):
         results.append(safe_get_full_fp32_param(param))
         results += [safe_get_full_optimizer_state(param, key) for key in toys.MOMENTS]
     return [torch.as_tensor(result).to("cpu", copy=True) for result in results]
+
+
+def make_universal(folder):
+    """Converts the checkpoint with the tag "plain" to one with the tag "universal"."""
+    dist.barrier()
+    if dist.get_rank() == 0:
+        paths = ["--input_folder", folder / "plain", "--output_folder", folder / "universal"]
+        workers = ["--num_extract_workers=1", "--num_merge_workers=1", "--inject_missing_state"]
+        with mock.patch("sys.argv", ["convert", *map(os.fspath, paths), *workers]):
+            ds_to_universal.main(ds_to_universal.parse_arguments())
+    dist.barrier()

@@ -54,6 +54,7 @@ class Job:
                 "SHARED_FOLDER": shared,
                 "HOSTADAM_TEST_PIPE": theirs.fileno(),
                 "OMP_NUM_THREADS": 1,
+                "DS_ACCELERATOR": "cuda",
                 "DS_SKIP_CUDA_CHECK": 1,
                 **LOOPBACK,
                 **environment,

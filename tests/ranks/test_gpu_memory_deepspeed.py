@@ -1,14 +1,10 @@
 """GPU memory under DeepSpeed."""
 
-import os
-import sys
-
 import deepspeed
 import pytest
-import torch.distributed as dist
-from deepspeed.checkpoint import ds_to_universal
 
 import hostadam
+from engines import make_universal
 from gpu_memory import SMALL_BUCKETS, Model, batch, check, state_of
 from toys import SETTINGS, assert_same
 
@@ -35,16 +31,6 @@ def step(engine):
     engine.step()
 
 
-def make_universal(monkeypatch, folder):
-    dist.barrier()
-    if dist.get_rank() == 0:
-        paths = ["--input_folder", folder / "plain", "--output_folder", folder / "universal"]
-        workers = ["--num_extract_workers=1", "--num_merge_workers=1", "--inject_missing_state"]
-        monkeypatch.setattr(sys, "argv", ["convert", *map(os.fspath, paths), *workers])
-        ds_to_universal.main(ds_to_universal.parse_arguments())
-    dist.barrier()
-
-
 # The bytes a parameter that each stage needs to train, with and without offload. Below stage 3
 # both ranks hold all weights, and without offload the fp32 masters are on the GPU.
 TRAINING_BYTES = {1: (9, 16), 2: (5, 16), 3: (5.5, 11)}
@@ -55,14 +41,14 @@ TRAINING_BYTES = {1: (9, 16), 2: (5, 16), 3: (5.5, 11)}
     [(1, "plain"), (2, "plain"), (3, "plain"), (2, "universal"), (3, "universal")],
 )
 @pytest.mark.parametrize("offload", [1.0, None])
-def test_zero(monkeypatch, folder, stage, offload, tag):
+def test_zero(folder, stage, offload, tag):
     def job(peaks, resume):
         engine = start(stage, offload, universal=resume and tag == "universal")
         # Building an engine can take more than a step does, which would hide as much state.
         peaks.start_a_phase()
         if resume:
             if tag == "universal":
-                make_universal(monkeypatch, folder)
+                make_universal(folder)
             engine.load_checkpoint(folder, tag)
         else:
             step(engine)
@@ -80,7 +66,7 @@ def test_zero(monkeypatch, folder, stage, offload, tag):
 @pytest.mark.parametrize(
     ("tag", "state_dtype"), [("plain", "float32"), ("plain", "bfloat16"), ("universal", "float32")]
 )
-def test_the_gpus_share_of_a_partial_offload_resumes_there(monkeypatch, folder, tag, state_dtype):
+def test_the_gpus_share_of_a_partial_offload_resumes_there(folder, tag, state_dtype):
     def finish(engine):
         step(engine)
         on_the_gpu = engine.optimizer.backup_optimizer
@@ -93,7 +79,7 @@ def test_the_gpus_share_of_a_partial_offload_resumes_there(monkeypatch, folder, 
     engine.save_checkpoint(folder, "plain")
     expected = finish(engine)
     if tag == "universal":
-        make_universal(monkeypatch, folder)
+        make_universal(folder)
     engine = start(3, 0.5, tag == "universal", state_dtype=state_dtype)
     engine.load_checkpoint(folder, tag)
     assert_same(finish(engine), expected)

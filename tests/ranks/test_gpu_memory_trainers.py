@@ -6,20 +6,15 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState, GradientState
 from lightning.pytorch import strategies
 from torch.distributed.fsdp import fully_shard
 
 import hostadam
 from gpu_memory import DDP_BYTES, FSDP_BYTES, SMALL_BUCKETS, Layer, Model, batch, check, loop
+from test_hugging_face import forget
 from toys import SETTINGS
 
 SAMPLES = [{"inputs": batch("cpu")[0]}] * 4
-
-
-def forget():
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,9 @@
 """The first tests save on several ranks, and the last ones resume their files on one."""
 
-import os
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from deepspeed.checkpoint import ds_to_universal
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import engines
@@ -31,7 +27,7 @@ def test_save_a_distributed_checkpoint(shared):
 
 @pytest.mark.usefixtures("deepspeed_engines")
 @pytest.mark.parametrize("stage", [2, 3])
-def test_save_a_universal_checkpoint(monkeypatch, shared, stage):
+def test_save_a_universal_checkpoint(shared, stage):
     hostadam.deepspeed.enable()
     engine = engines.start(engines.config(stage))
     engines.train(engine, range(3))
@@ -40,11 +36,7 @@ def test_save_a_universal_checkpoint(monkeypatch, shared, stage):
     expected = engines.train(engine, range(3, 6))
     if dist.get_rank() == 0:
         torch.save(expected, folder / "expected.pt")
-        paths = ["--input_folder", folder / "plain", "--output_folder", folder / "universal"]
-        workers = ["--num_extract_workers=1", "--num_merge_workers=1", "--inject_missing_state"]
-        monkeypatch.setattr(sys, "argv", ["convert", *map(os.fspath, paths), *workers])
-        ds_to_universal.main(ds_to_universal.parse_arguments())
-    dist.barrier()
+    engines.make_universal(folder)
 
 
 @pytest.mark.job(ranks=1)
