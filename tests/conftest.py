@@ -10,6 +10,10 @@ import torch
 SIMULATOR = sys.modules.get("simulated_gpu")
 # DeepSpeed looks for ninja on PATH.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+# Tests compare the bits of two runs, and a GPU's fused attention adds gradients in no fixed order.
+torch.backends.cuda.enable_flash_sdp(False)
+torch.backends.cuda.enable_mem_efficient_sdp(False)
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def pytest_collection_modifyitems(items):

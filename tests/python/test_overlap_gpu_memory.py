@@ -24,9 +24,8 @@ def stack():
 @pytest.fixture
 def allocated():
     """Returns a function for the peak, or the present use, of the GPU memory that a test adds."""
-    layer = nn.Linear(WIDTH, WIDTH).cuda()
-    layer(torch.ones(2, WIDTH, device="cuda")).sum().backward()  # cuBLAS keeps its workspaces.
-    del layer
+    # cuBLAS keeps the workspace that each thread's first product takes.
+    stack().cuda()(torch.ones(1, WIDTH, device="cuda")).sum().backward()
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
