@@ -135,7 +135,7 @@ class Loop:
             torch.set_default_dtype(torch.float32)
             self.tokens = torch.randint(size.vocabulary, (MOST_SEQUENCES, size.context + 1))
         self.stepper = make_stepper(name, self.model, size, threads)
-        self.backward = Tensor.backward
+        self.backward: Any = Tensor.backward
         if name in (ZERO, REFLOW):
             self.model, self.backward = self.stepper, self.stepper.backward
         self.release_gpu_memory()
