@@ -2,7 +2,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set(isa_sources kernel/isa_avx512.cpp kernel/isa_avx2.cpp kernel/isa_sse2.cpp)
   set_source_files_properties(kernel/isa_avx512.cpp PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512cd;-mavx512dq;-mavx512bw")
-  set_source_files_properties(kernel/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(kernel/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
 else()
   set(isa_sources kernel/isa_neon.cpp)
 endif()

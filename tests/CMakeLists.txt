@@ -1,7 +1,7 @@
 add_library(test_reference STATIC cpp/reference.cpp)
 target_link_libraries(test_reference PUBLIC hostadam_kernel GTest::gtest_main)
 
-add_executable(kernel_tests cpp/kernel_test.cpp)
+add_executable(kernel_tests cpp/kernel_test.cpp cpp/kernel_rounding_test.cpp)
 target_link_libraries(kernel_tests PRIVATE test_reference)
 add_test(NAME kernel COMMAND kernel_tests)
 

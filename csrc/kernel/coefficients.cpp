@@ -53,8 +53,7 @@ Coefficients Coefficients::at_step(const Options& options, std::int64_t step,
       .inverse_sqrt_correction2 = static_cast<float>(1.0 / std::sqrt(correction2)),
       .eps = static_cast<float>(eps),
       .step_size = static_cast<float>(lr / correction1),
-      .noise_key =
-          static_cast<std::uint32_t>(scramble(scramble(seed) + static_cast<std::uint64_t>(step))),
+      .noise_key = scramble(scramble(seed) + static_cast<std::uint64_t>(step)),
   };
 }
 

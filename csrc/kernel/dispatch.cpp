@@ -25,7 +25,7 @@ std::vector<const InstructionSet*> detect() {
 
   std::vector<const InstructionSet*> sets;
   if (cpu.avx512f && cpu.avx512cd && cpu.avx512dq && cpu.avx512bw) sets.push_back(&kAvx512);
-  if (cpu.avx2 && (features & bit_F16C) != 0) sets.push_back(&kAvx2);
+  if (cpu.fma3_avx2 && (features & bit_F16C) != 0) sets.push_back(&kAvx2);
   sets.push_back(&kSse2);
   return sets;
 #else

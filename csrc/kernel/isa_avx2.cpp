@@ -6,7 +6,7 @@ namespace hostadam {
 namespace {
 
 struct Avx2 {
-  using Arch = xsimd::avx2;
+  using Arch = xsimd::fma3<xsimd::avx2>;
   using Halves = xsimd::batch<std::uint16_t, Arch>;
   using Pair = std::array<xsimd::batch<float, Arch>, 2>;
 
@@ -29,6 +29,16 @@ struct Avx2 {
   static Halves high_halves(__m256i a, __m256i b) {
     return swap_middle(_mm256_packus_epi32(_mm256_srli_epi32(a, 16), _mm256_srli_epi32(b, 16)));
   }
+  static Halves even_halves(__m256i a, __m256i b) {
+    return _mm256_blend_epi16(a, _mm256_slli_epi32(b, 16), 0xaa);
+  }
+  static Halves odd_halves(__m256i a, __m256i b) {
+    return _mm256_blend_epi16(_mm256_srli_epi32(a, 16), b, 0xaa);
+  }
+
+  static bool has_nan(const Pair& values) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(values[0], values[1], _CMP_UNORD_Q)) != 0;
+  }
 
   static __m128i load(const void* data) {
     return _mm_loadu_si128(static_cast<const __m128i*>(data));
@@ -37,9 +47,11 @@ struct Avx2 {
     _mm_storeu_si128(static_cast<__m128i*>(data), narrow);
   }
   static Halves load_u8(const std::uint8_t* data) { return _mm256_cvtepu8_epi16(load(data)); }
-  static void store_u8(std::uint8_t* data, __m256i bytes) {
-    store(data,
-          _mm_packus_epi16(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
+  static Halves load_i8(const std::uint8_t* data) { return _mm256_cvtepi8_epi16(load(data)); }
+  static void store_u8(std::uint8_t* to_a, __m256i a, std::uint8_t* to_b, __m256i b) {
+    const __m256i bytes = swap_middle(_mm256_packus_epi16(a, b));
+    store(to_a, _mm256_castsi256_si128(bytes));
+    store(to_b, _mm256_extracti128_si256(bytes, 1));
   }
   static xsimd::batch<float, Arch> load_f16(const std::uint16_t* data) {
     return _mm256_cvtph_ps(load(data));

@@ -21,9 +21,17 @@ struct Neon {
   static Halves high_halves(uint32x4_t a, uint32x4_t b) {
     return vuzp2q_u16(vreinterpretq_u16_u32(a), vreinterpretq_u16_u32(b));
   }
+  static Halves even_halves(uint16x8_t a, uint16x8_t b) { return vtrn1q_u16(a, b); }
+  static Halves odd_halves(uint16x8_t a, uint16x8_t b) { return vtrn2q_u16(a, b); }
 
   static Halves load_u8(const std::uint8_t* data) { return vmovl_u8(vld1_u8(data)); }
-  static void store_u8(std::uint8_t* data, uint16x8_t bytes) { vst1_u8(data, vmovn_u16(bytes)); }
+  static Halves load_i8(const std::uint8_t* data) {
+    return vreinterpretq_u16_s16(vmovl_s8(vreinterpret_s8_u8(vld1_u8(data))));
+  }
+  static void store_u8(std::uint8_t* to_a, uint16x8_t a, std::uint8_t* to_b, uint16x8_t b) {
+    vst1_u8(to_a, vmovn_u16(a));
+    vst1_u8(to_b, vmovn_u16(b));
+  }
   static xsimd::batch<float, Arch> load_f16(const std::uint16_t* data) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(data)));
   }

@@ -9,6 +9,7 @@ struct Sse2 {
   using Arch = xsimd::sse2;
   using Ints = xsimd::batch<std::int32_t, Arch>;
   using Reals = xsimd::batch<float, Arch>;
+  using Doubles = xsimd::batch<double, Arch>;
   using Halves = xsimd::batch<std::uint16_t, Arch>;
   using Pair = std::array<xsimd::batch<float, Arch>, 2>;
 
@@ -24,12 +25,46 @@ struct Sse2 {
     // The pack saturates as signed, so the halves are sign-extended first.
     return _mm_packs_epi32(_mm_srai_epi32(a, 16), _mm_srai_epi32(b, 16));
   }
+  static Halves even_halves(__m128i a, __m128i b) {
+    return _mm_or_si128(_mm_and_si128(a, _mm_set1_epi32(0xffff)), _mm_slli_epi32(b, 16));
+  }
+  static Halves odd_halves(__m128i a, __m128i b) {
+    return _mm_or_si128(_mm_srli_epi32(a, 16), _mm_andnot_si128(_mm_set1_epi32(0xffff), b));
+  }
 
   static Halves load_u8(const std::uint8_t* data) {
     return _mm_unpacklo_epi8(_mm_loadu_si64(data), _mm_setzero_si128());
   }
-  static void store_u8(std::uint8_t* data, __m128i bytes) {
-    _mm_storeu_si64(data, _mm_packus_epi16(bytes, bytes));
+  static Halves load_i8(const std::uint8_t* data) {
+    return _mm_srai_epi16(_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadu_si64(data)), 8);
+  }
+  static void store_u8(std::uint8_t* to_a, __m128i a, std::uint8_t* to_b, __m128i b) {
+    _mm_storeu_si64(to_a, _mm_packus_epi16(a, a));
+    _mm_storeu_si64(to_b, _mm_packus_epi16(b, b));
+  }
+
+  /// Fused multiply-add in software. A product of floats is exact in double precision, and a sum
+  /// that is rounded to odd there rounds to the same float as the exact sum.
+  static Reals fma(Reals a, Reals b, Reals c) {
+    const auto lower = [](__m128 x, __m128 y, __m128 z) {
+      const Doubles product = Doubles(_mm_cvtps_pd(x)) * Doubles(_mm_cvtps_pd(y));
+      return _mm_cvtpd_ps(sum_rounded_to_odd(product, _mm_cvtps_pd(z)));
+    };
+    return _mm_movelh_ps(lower(a, b, c),
+                         lower(_mm_movehl_ps(a, a), _mm_movehl_ps(b, b), _mm_movehl_ps(c, c)));
+  }
+
+  /// Truncates the exact sum toward zero, and sets its last bit if that lost anything.
+  static Doubles sum_rounded_to_odd(Doubles a, Doubles b) {
+    // Knuth's two-sum. The error of a sum that is not finite is NaN, which fails both comparisons.
+    const Doubles sum = a + b;
+    const Doubles from_b = sum - a;
+    const Doubles error = (a - (sum - from_b)) + (b - from_b);
+    const Doubles outward = error ^ (sum & Doubles(-0.0));
+    const __m128i too_large = _mm_castpd_si128(outward < Doubles(0.0));
+    const __m128i inexact = _mm_or_si128(too_large, _mm_castpd_si128(outward > Doubles(0.0)));
+    const __m128i truncated = _mm_add_epi64(_mm_castpd_si128(sum), too_large);
+    return _mm_castsi128_pd(_mm_or_si128(truncated, _mm_srli_epi64(inexact, 63)));
   }
 
   // fp16 in software. No fp32 subnormal arises on the way, so flushing them changes nothing.

@@ -42,51 +42,67 @@ void for_each_array(Spans& spans, std::size_t count, const Visit& visit) {
   if_present(spans.copy, count * element_bytes(spans.copy_dtype));
 }
 
-/// A copy of what follows the last whole block, padded with zeros to one more.
-class PaddedTail {
+/// A copy of less than a block, padded with zeros to a whole one. The noise is made for elements
+/// in twos, so a single element from an odd position has to be the second of its block.
+class PaddedPart {
  public:
-  explicit PaddedTail(const Spans& whole)
-      : tail_(whole.slice(whole.count - (whole.count % kBlockElements),
-                          whole.count % kBlockElements)),
-        padded_(tail_) {
+  explicit PaddedPart(const Spans& part, bool is_second = false)
+      : part_(part), padded_(part), is_second_(is_second) {
     padded_.count = kBlockElements;
+    padded_.position -= is_second ? 1 : 0;
     std::size_t next = 0;
-    for_each_array(padded_, tail_.count, [&]<class T>(T*& pointer, std::size_t size) {
-      pointer = static_cast<T*>(std::memcpy(blocks_[next++].data(), pointer, size));
+    for_each_array(padded_, part_.count, [&]<class T>(T*& pointer, std::size_t size) {
+      std::memcpy(place(next, size), pointer, size);
+      pointer = static_cast<T*>(place(next++, 0));
     });
   }
-  PaddedTail(const PaddedTail&) = delete;
-  PaddedTail& operator=(const PaddedTail&) = delete;
+  PaddedPart(const PaddedPart&) = delete;
+  PaddedPart& operator=(const PaddedPart&) = delete;
 
   [[nodiscard]] const Spans& spans() const { return padded_; }
 
   void write_back() {
     std::size_t next = 0;
-    for_each_array(tail_, tail_.count,
+    for_each_array(part_, part_.count,
                    [&]<class T>(T*& pointer, [[maybe_unused]] std::size_t size) {
-                     if constexpr (!std::is_const_v<T>) std::memcpy(pointer, &blocks_[next], size);
+                     if constexpr (!std::is_const_v<T>)
+                       std::memcpy(pointer, place(next, size), size);
                      ++next;
                    });
   }
 
  private:
+  void* place(std::size_t array, std::size_t size) {
+    return reinterpret_cast<std::byte*>(blocks_[array].data()) + (is_second_ ? size : 0);
+  }
+
   std::array<PaddedBlock, kMostArrays> blocks_{};
-  Spans tail_;
+  Spans part_;
   Spans padded_;
+  bool is_second_;
 };
+
+Spans tail_of(const Spans& spans) {
+  return spans.slice(spans.count - (spans.count % kBlockElements), spans.count % kBlockElements);
+}
 
 Spans whole_blocks(Spans spans) {
   spans.count -= spans.count % kBlockElements;
   return spans;
 }
 
-void update_any_length(const InstructionSet& set, const Spans& spans,
-                       const Coefficients& coefficients) {
-  set.update_blocks(whole_blocks(spans), coefficients);
-  if (spans.count % kBlockElements == 0) return;
-  PaddedTail tail(spans);
-  set.update_blocks(tail.spans(), coefficients);
-  tail.write_back();
+void update_any_length(const InstructionSet& set, Spans spans, const Coefficients& coefficients) {
+  const auto update_padded = [&](PaddedPart part) {
+    set.update_blocks(part.spans(), coefficients);
+    part.write_back();
+  };
+  // Only the rounding noise depends on the position, and int8 moments never begin at an odd one.
+  if (spans.state_dtype == StateDType::BFloat16 && spans.position % 2 != 0 && spans.count != 0) {
+    update_padded(PaddedPart(spans.slice(0, 1), true));
+    spans = spans.slice(1, spans.count - 1);
+  }
+  if (spans.count >= kBlockElements) set.update_blocks(whole_blocks(spans), coefficients);
+  if (spans.count % kBlockElements != 0) update_padded(PaddedPart(tail_of(spans)));
 }
 
 }  // namespace
@@ -152,8 +168,8 @@ void Kernel::update(const Spans& spans, const Coefficients& coefficients) const 
 void Kernel::convert_moments(const Spans& from, const Spans& to) const {
   set_->convert_blocks(whole_blocks(from), whole_blocks(to));
   if (from.count % kBlockElements == 0) return;
-  PaddedTail tail(to);
-  set_->convert_blocks(PaddedTail(from).spans(), tail.spans());
+  PaddedPart tail(tail_of(to));
+  set_->convert_blocks(PaddedPart(tail_of(from)).spans(), tail.spans());
   tail.write_back();
 }
 

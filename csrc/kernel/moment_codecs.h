@@ -1,10 +1,7 @@
 #pragma once
 
-// How the two moments are stored. A codec loads and stores one block at a time.
-//
-// At beta2 = 0.999 a step moves the second moment by less than half a unit of a reduced format, so
-// ordinary rounding would freeze it. Adding noise below the last kept bit and truncating makes the
-// stored value right on average.
+// How the two moments are stored. A codec loads and stores one Pair at a time, and is told to
+// finish after each tile of elements. The values that it is given to store have only plain NaNs.
 
 #include <cstddef>
 #include <cstdint>
@@ -12,43 +9,21 @@
 
 #include "kernel/formats.h"
 #include "kernel/instruction_set.h"
+#include "kernel/lanes.h"
+#include "kernel/noise.h"
 
 namespace hostadam {
 
+/// A tile has as many blocks as a vector has 32-bit lanes, so its int8 scales fill one vector.
 template <class Isa>
-struct MomentBlock {
-  Pair<Isa> first[kBlockPairs<Isa>];
-  Pair<Isa> second[kBlockPairs<Isa>];
-};
-
-/// 32 bits for each element: the low half rounds the first moment, and the high half the second.
+inline constexpr std::size_t kTileBlocks = Bits<Isa>::size;
 template <class Isa>
-class CounterNoise {
- public:
-  CounterNoise(std::size_t position, std::uint32_t key) {
-    std::uint32_t lanes[Bits<Isa>::size];
-    for (std::size_t k = 0; k < Bits<Isa>::size; ++k) lanes[k] = key + spread(position + k);
-    counter_ = Bits<Isa>::load_unaligned(lanes);
-  }
+inline constexpr std::size_t kTileElements = kTileBlocks<Isa> * kBlockElements;
 
-  /// The key alone makes an element's noise uniform from step to step. The mixing is only there to
-  /// keep neighbours from rounding in a pattern.
-  Bits<Isa> next() {
-    const Bits<Isa> mixed = (counter_ ^ (counter_ >> 16)) * Bits<Isa>(0x7feb352d);
-    counter_ += Bits<Isa>(spread(Bits<Isa>::size));
-    return mixed ^ (mixed >> 15);
-  }
-
- private:
-  static std::uint32_t spread(std::size_t i) { return static_cast<std::uint32_t>(i) * 0x9e3779b1U; }
-
-  Bits<Isa> counter_;
-};
-
-/// Half a unit for both moments, which makes truncation round to nearest.
 template <class Isa>
-struct NoNoise {
-  Bits<Isa> next() { return Bits<Isa>(0x80008000); }
+struct Moments {
+  Pair<Isa> first;
+  Pair<Isa> second;
 };
 
 template <class Isa, class Stored>
@@ -69,36 +44,27 @@ struct MomentArrays {
 template <class Isa, class Format>
 struct FloatMoments : MomentArrays<Isa, typename Format::Stored> {
   using MomentArrays<Isa, typename Format::Stored>::MomentArrays;
+  static constexpr int kNoiseBits = 16;
+  struct Tile {};
 
-  void load(std::size_t block, MomentBlock<Isa>& moments) const {
-    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
-      moments.first[k] = Format::load(this->first + block + (k * kPairElements<Isa>));
-      moments.second[k] = Format::load(this->second + block + (k * kPairElements<Isa>));
+  [[nodiscard]] Moments<Isa> load(std::size_t block, std::size_t pair) const {
+    const std::size_t i = block + (pair * kPairElements<Isa>);
+    return {Format::load(this->first + i), Format::load(this->second + i)};
+  }
+
+  void store(std::size_t i, const Moments<Isa>& moments, [[maybe_unused]] auto& noise,
+             Tile& /*tile*/, std::size_t /*offset*/) const {
+    if constexpr (sizeof(typename Format::Stored) == sizeof(float)) {
+      Format::store(this->first + i, moments.first);
+      Format::store(this->second + i, moments.second);
+    } else {
+      const BitPair<Isa> random = noise.next();
+      truncated<Isa>(moments.first, random).store_unaligned(this->first + i);
+      truncated<Isa>(moments.second, random).store_unaligned(this->second + i);
     }
   }
 
-  template <class Noise>
-  void store(std::size_t block, const MomentBlock<Isa>& moments,
-             [[maybe_unused]] Noise& noise) const {
-#pragma GCC unroll 4
-    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
-      const std::size_t i = block + (k * kPairElements<Isa>);
-      if constexpr (sizeof(typename Format::Stored) == sizeof(float)) {
-        Format::store(this->first + i, moments.first[k]);
-        Format::store(this->second + i, moments.second[k]);
-      } else {
-        Bits<Isa> firsts[2];
-        Bits<Isa> seconds[2];
-        for (std::size_t h = 0; h < 2; ++h) {
-          const Bits<Isa> random = noise.next();
-          firsts[h] = Format::roundable_bits(moments.first[k][h]) + (random & Bits<Isa>(0xffff));
-          seconds[h] = Format::roundable_bits(moments.second[k][h]) + (random >> 16);
-        }
-        Isa::high_halves(firsts[0], firsts[1]).store_unaligned(this->first + i);
-        Isa::high_halves(seconds[0], seconds[1]).store_unaligned(this->second + i);
-      }
-    }
-  }
+  void finish(Tile& /*tile*/, std::size_t /*start*/, std::size_t /*count*/) const {}
 };
 
 /// A magnitude is rounded to a level: its exponent and three bits of its fraction. A byte holds the
@@ -108,121 +74,151 @@ struct FloatMoments : MomentArrays<Isa, typename Format::Stored> {
 /// The first moment has a sign and 16 octaves, and below them becomes zero. The second has 32, and
 /// below them is raised to the lowest. Both errors can only make an update smaller.
 template <class Isa>
-struct Int8Moments : MomentArrays<Isa, std::uint8_t> {
-  using Ints = xsimd::batch<std::int32_t, typename Isa::Arch>;
-  static constexpr int kDroppedBits = 20;
-  /// Of those, the ones in the upper half.
-  static constexpr int kShift = kDroppedBits - 16;
+class Int8Moments : public MomentArrays<Isa, std::uint8_t> {
+  using H = Halves<Isa>;
+
+ public:
+  static constexpr int kNoiseBits = 20;
+
+  /// The rounded moments wait here until the scales of their blocks are known.
+  struct Tile {
+    using Lanes = std::uint16_t[kTileElements<Isa>];
+    /// Only the top bit of each counts.
+    alignas(H) Lanes signs;
+    alignas(H) Lanes first_levels;
+    alignas(H) Lanes second_levels;
+  };
 
   explicit Int8Moments(const Spans& spans)
       : MomentArrays<Isa, std::uint8_t>(spans),
-        scales(reinterpret_cast<std::uint16_t*>(spans.moment_scales)) {}
+        scales_(reinterpret_cast<std::uint16_t*>(spans.moment_scales)) {}
 
-  void load(std::size_t block, MomentBlock<Isa>& moments) const {
-    using H = Halves<Isa>;
-    const H first_scale(scales[2 * (block / kBlockElements)]);
-    const H second_scale(scales[(2 * (block / kBlockElements)) + 1]);
-    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
-      const std::size_t i = block + (k * kPairElements<Isa>);
-      const H code = Isa::load_u8(this->first + i);
-      const H size = code & H(0x7f);
-      const H bits = ((size + first_scale) << kShift) | ((code << 8) & H(0x8000));
-      moments.first[k] = Isa::widen(xsimd::select(size == H(0), size, bits));
-      moments.second[k] = Isa::widen((Isa::load_u8(this->second + i) + second_scale) << kShift);
+  [[nodiscard]] Moments<Isa> load(std::size_t block, std::size_t pair) const {
+    const std::size_t i = block + (pair * kPairElements<Isa>);
+    const std::uint16_t* const scales = scales_of(block);
+    // The sign extends to bit 11, from where the shift takes it to the top.
+    const H code = Isa::load_i8(this->first + i);
+    const H bits = ((code & constant<H>(0x087f)) + H(scales[0])) << kShift;
+    const auto size = xsimd::bitwise_cast<std::int16_t>(code & constant<H>(0x7f));
+    return {Isa::widen(only_where<Isa>(size > SignedHalves<Isa>(0), bits)),
+            Isa::widen((Isa::load_u8(this->second + i) + H(scales[1])) << kShift)};
+  }
+
+  /// The second moment must not be negative.
+  void store(std::size_t /*i*/, const Moments<Isa>& moments, auto& noise, Tile& tile,
+             std::size_t offset) const {
+    const BitPair<Isa> random = noise.next();
+    const H rounded = truncated<Isa>(moments.first, random);
+    rounded.store_aligned(tile.signs + offset);
+    ((rounded & constant<H>(0x7fff)) >> kShift).store_aligned(tile.first_levels + offset);
+    (truncated<Isa>(moments.second, random) >> kShift).store_aligned(tile.second_levels + offset);
+  }
+
+  /// Writes the scales and the codes of the `count` elements from `start` on.
+  void finish(Tile& tile, std::size_t start, std::size_t count) const {
+    for (std::size_t offset = count; offset < kTileElements<Isa>; offset += H::size) {
+      H(0).store_aligned(tile.first_levels + offset);
+      H(0).store_aligned(tile.second_levels + offset);
+    }
+    alignas(H) std::uint16_t found[H::size];
+    xsimd::ssub(largest_levels(tile), halves_of<Isa>(Bits<Isa>(0x00ff007f))).store_aligned(found);
+
+    for (std::size_t block = 0; block < count; block += kBlockElements) {
+      const std::uint16_t* const scales = found + (block / (kBlockElements / 2));
+      const H first_scale(scales[0]);
+      const H second_scale(scales[1]);
+      __builtin_memcpy(scales_of(start + block), scales, 2 * sizeof(*scales));
+#pragma GCC unroll 4
+      for (std::size_t pair = 0; pair < kBlockPairs<Isa>; ++pair) {
+        const std::size_t offset = block + (pair * H::size);
+        const H sign = (H::load_aligned(tile.signs + offset) >> 8) & constant<H>(0x80);
+        Isa::store_u8(this->first + start + offset,
+                      xsimd::ssub(H::load_aligned(tile.first_levels + offset), first_scale) | sign,
+                      this->second + start + offset,
+                      xsimd::ssub(H::load_aligned(tile.second_levels + offset), second_scale));
+      }
     }
   }
 
-  template <class Noise>
-  void store(std::size_t block, const MomentBlock<Isa>& moments, Noise& noise) const {
-    using H = Halves<Isa>;
-    H first_levels[kBlockPairs<Isa>];
-    H second_levels[kBlockPairs<Isa>];
-#pragma GCC unroll 4
-    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
-      const Bits<Isa> random[] = {noise.next(), noise.next()};
-      first_levels[k] = levels(moments.first[k], random[0] << 16, random[1] << 16);
-      second_levels[k] = levels(moments.second[k], random[0], random[1]);
-    }
-    H first_top = first_levels[0];
-    H second_top = second_levels[0];
-    for (std::size_t k = 1; k < kBlockPairs<Isa>; ++k) {
-      first_top = larger(first_top, first_levels[k]);
-      second_top = larger(second_top, second_levels[k]);
-    }
-    // One reduction finds both scales, as the halves of a lane.
-    const Pair<Isa> tops = Isa::join(first_top, second_top);
-    const H both = xsimd::ssub(largest_halves(larger(as_halves(tops[0]), as_halves(tops[1]))),
-                               as_halves(Bits<Isa>(0x00ff007f)));
-    const std::uint32_t pair = xsimd::bitwise_cast<std::uint32_t>(both).first();
-    std::uint16_t* const scale = scales + (2 * (block / kBlockElements));
-    __builtin_memcpy(scale, &pair, sizeof(pair));
-    const auto lanes = xsimd::bitwise_cast<std::uint32_t>(both);
-    const H first_scale = Isa::low_halves(lanes, lanes);
-    const H second_scale = Isa::high_halves(lanes, lanes);
+ private:
+  /// This many of the dropped bits lie in a float's upper half.
+  static constexpr int kShift = kNoiseBits - 16;
 
-#pragma GCC unroll 4
-    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
-      const std::size_t i = block + (k * kPairElements<Isa>);
-      const Pair<Isa>& values = moments.first[k];
-      const H sign =
-          (Isa::high_halves(bits_of<Isa>(values[0]), bits_of<Isa>(values[1])) >> 8) & H(0x80);
-      Isa::store_u8(this->first + i, xsimd::ssub(first_levels[k], first_scale) | sign);
-      Isa::store_u8(this->second + i, xsimd::ssub(second_levels[k], second_scale));
-    }
+  [[nodiscard]] std::uint16_t* scales_of(std::size_t block) const {
+    return scales_ + (block / (kBlockElements / 2));
   }
-
-  static Halves<Isa> as_halves(auto lanes) { return xsimd::bitwise_cast<std::uint16_t>(lanes); }
 
   /// Levels are below 2^15, and SSE2 compares only signed halves.
-  static Halves<Isa> larger(Halves<Isa> a, Halves<Isa> b) {
-    return as_halves(
+  static H larger(auto a, auto b) {
+    return halves_of<Isa>(
         xsimd::max(xsimd::bitwise_cast<std::int16_t>(a), xsimd::bitwise_cast<std::int16_t>(b)));
   }
 
-  template <std::size_t distance>
-  struct Partner {
-    static constexpr std::uint32_t get(std::size_t lane, std::size_t /*lanes*/) {
-      return static_cast<std::uint32_t>(lane ^ distance);
+  static H largest_of_block(const std::uint16_t* levels) {
+    H largest = H::load_aligned(levels);
+    for (std::size_t i = H::size; i < kBlockElements; i += H::size) {
+      largest = larger(largest, H::load_aligned(levels + i));
     }
-  };
+    return largest;
+  }
 
-  /// Every lane gets the largest lower half and the largest upper half of all lanes.
-  template <std::size_t distance = Ints::size / 2>
-  static Halves<Isa> largest_halves(Halves<Isa> pairs) {
-    if constexpr (distance == 0) {
-      return pairs;
+  /// Gives 32-bit lane b the largest first and second level of block b. Each round of the recursion
+  /// merges two vectors into one, so that all the blocks share the work of a reduction.
+  template <std::size_t block = 0, std::size_t stride = 1>
+  static H largest_levels(const Tile& tile) {
+    if constexpr (stride == kTileBlocks<Isa>) {
+      const H first = largest_of_block(tile.first_levels + (block * kBlockElements));
+      const H second = largest_of_block(tile.second_levels + (block * kBlockElements));
+      return larger(Isa::even_halves(first, second), Isa::odd_halves(first, second));
     } else {
-      const Ints other = xsimd::swizzle(
-          xsimd::bitwise_cast<std::int32_t>(pairs),
-          xsimd::make_batch_constant<std::uint32_t, Partner<distance>, typename Isa::Arch>());
-      return largest_halves<distance / 2>(larger(pairs, as_halves(other)));
+      const BitPair<Isa> both = zip<Isa>(
+          xsimd::bitwise_cast<std::uint32_t>(largest_levels<block, 2 * stride>(tile)),
+          xsimd::bitwise_cast<std::uint32_t>(largest_levels<block + stride, 2 * stride>(tile)));
+      return larger(both[0], both[1]);
     }
   }
 
-  /// Rounds by the top bits of the noise. The minimum keeps a NaN from carrying into the sign.
-  static Halves<Isa> levels(const Pair<Isa>& values, Bits<Isa> first_noise,
-                            Bits<Isa> second_noise) {
-    const auto raised = [](Floats<Isa> value, Bits<Isa> random) {
-      const Ints size = xsimd::bitwise_cast<std::int32_t>(value) & Ints(0x7fffffff);
-      return xsimd::bitwise_cast<std::uint32_t>(xsimd::min(size, Ints(0x7fc00000))) +
-             (random >> (32 - kDroppedBits));
-    };
-    return Isa::high_halves(raised(values[0], first_noise), raised(values[1], second_noise)) >>
-           kShift;
-  }
-
-  std::uint16_t* scales;
+  std::uint16_t* scales_;
 };
+
+/// Calls `body` with the codec of a format other than fp32.
+template <class Isa, class Body>
+void with_reduced_codec(const Spans& spans, const Body& body) {
+  if (spans.state_dtype == StateDType::Int8) {
+    body(Int8Moments<Isa>(spans));
+  } else {
+    body(FloatMoments<Isa, BFloat16Format<Isa>>(spans));
+  }
+}
 
 /// Calls `body` with the codec that `spans` calls for.
 template <class Isa, class Body>
 void with_moment_codec(const Spans& spans, const Body& body) {
-  if (spans.state_dtype == StateDType::Int8) {
-    body(Int8Moments<Isa>(spans));
-  } else if (spans.state_dtype == StateDType::BFloat16) {
-    body(FloatMoments<Isa, BFloat16Format<Isa>>(spans));
-  } else {
+  if (spans.state_dtype == StateDType::Float32) {
     body(FloatMoments<Isa, Float32Format<Isa>>(spans));
+  } else {
+    with_reduced_codec<Isa>(spans, body);
+  }
+}
+
+/// Stores `count` elements through `codec`. `begin_block(block)` runs before each block, and
+/// `moments_of(block, pair)` gives the values of each of its Pairs.
+template <class Isa, class Codec>
+void store_moments(const Codec& codec, std::size_t count, auto noise, const auto& begin_block,
+                   const auto& moments_of) {
+  typename Codec::Tile tile;
+  for (std::size_t start = 0; start < count; start += kTileElements<Isa>) {
+    const std::size_t length =
+        count - start < kTileElements<Isa> ? count - start : kTileElements<Isa>;
+    for (std::size_t block = 0; block < length; block += kBlockElements) {
+      begin_block(start + block);
+#pragma GCC unroll 4
+      for (std::size_t pair = 0; pair < kBlockPairs<Isa>; ++pair) {
+        const std::size_t offset = block + (pair * kPairElements<Isa>);
+        codec.store(start + offset, moments_of(start + block, pair), noise, tile, offset);
+      }
+    }
+    codec.finish(tile, start, length);
   }
 }
 

@@ -1,86 +1,116 @@
 #pragma once
 
 // The Adam formula and the passes over gradients, written once for every instruction set.
-//
-// The formula uses no fused multiply-add, which the x86 baseline lacks. Memory bounds the speed
-// anyway, and replicas on unlike CPUs stay bit-identical.
 
 #include <cstddef>
 #include <xsimd/xsimd.hpp>
 
 #include "kernel/formats.h"
 #include "kernel/instruction_set.h"
+#include "kernel/lanes.h"
 #include "kernel/moment_codecs.h"
+#include "kernel/noise.h"
 #include "kernel/weight_codecs.h"
 
 namespace hostadam {
 
-/// numerator / (sqrt(square) * scale + eps), each operation correctly rounded.
-template <class Isa>
-Floats<Isa> over_root(Floats<Isa> numerator, Floats<Isa> square, float scale, float eps) {
-  if constexpr (requires { Isa::sqrt(square); }) {
-    return Isa::divide(numerator, (Isa::sqrt(square) * scale) + eps);
-  } else {
-    return numerator / ((xsimd::sqrt(square) * scale) + eps);
+/// The branches of the formula. A loop that is given UsualTerms has them compiled out.
+struct AnyTerms {
+  bool amsgrad;
+  bool coupled;
+  /// Like torch.lerp, the average starts from the nearer end, so beta1 = 0 gives the gradient.
+  bool from_gradient;
+};
+
+struct UsualTerms {
+  static constexpr bool amsgrad = false;
+  static constexpr bool coupled = false;
+  static constexpr bool from_gradient = false;
+};
+
+/// Steps the weights and the moments of one Pair. `largest` is the AMSGrad state of its elements.
+template <class Isa, class Terms>
+void adam_formula(Pair<Isa>& w, Moments<Isa>& moments, const Pair<Isa>& grad, float* largest,
+                  const Coefficients& c, Terms terms) {
+  using V = Floats<Isa>;
+#pragma GCC unroll 2
+  for (std::size_t h = 0; h < 2; ++h) {
+    V g = grad[h] * c.grad_multiplier;
+    if (terms.coupled) g = multiply_add<Isa>(w[h], c.coupled_decay, g);
+
+    V& m = moments.first[h];
+    m = terms.from_gradient ? multiply_add<Isa>(g - m, -c.beta1, g)
+                            : multiply_add<Isa>(g - m, c.one_minus_beta1, m);
+    V v = multiply_add<Isa>(g * c.one_minus_beta2, g, moments.second[h] * c.beta2);
+    moments.second[h] = v;
+    if (terms.amsgrad) {
+      const V most = V::load_unaligned(largest + (h * V::size));
+      v = xsimd::select((most > v) | xsimd::isnan(most), most, v);
+      v.store_unaligned(largest + (h * V::size));
+    }
+
+    const V direction = over_root<Isa>(m, v, c.inverse_sqrt_correction2, c.eps);
+    w[h] = multiply_add<Isa>(direction, -c.step_size, w[h] * c.decoupled_factor);
+  }
+  // A NaN in either moment has reached its weight, so one test stands for all six vectors.
+  if (has_nan<Isa>(w)) [[unlikely]] {
+    w = with_plain_nans<Isa>(w);
+    moments = {with_plain_nans<Isa>(moments.first), with_plain_nans<Isa>(moments.second)};
   }
 }
 
 // The arguments come by value so that the compiler knows that no store changes them.
-template <class Isa, class GradFormat, class Weight, class Moments>
+template <class Isa, class GradFormat, class Weight, class Codec, class Terms>
 [[gnu::flatten, gnu::noinline]] void adam_loop(const Spans spans, const Weight weight,
-                                               const Moments moments, const Coefficients c) {
-  using V = Floats<Isa>;
+                                               const Codec codec, const Coefficients c,
+                                               const Terms terms) {
   const auto* grad = static_cast<const typename GradFormat::Stored*>(spans.grad);
-  const bool amsgrad = spans.max_exp_avg_sq != nullptr;
-  const bool coupled = c.coupled_decay != 0.0F;
-  // Like torch.lerp, interpolate from the nearer end, so that beta1 = 0 gives the gradient exactly.
-  const bool from_average = c.one_minus_beta1 < 0.5F;
-  CounterNoise<Isa> noise(spans.position, c.noise_key);
-
-  for (std::size_t block = 0; block < spans.count; block += kBlockElements) {
+  const auto prefetch = [&](std::size_t block) {
     weight.prefetch(block);
     prefetch_block<Isa>(grad + block);
-    moments.prefetch(block);
-    if (amsgrad) prefetch_block<Isa>(spans.max_exp_avg_sq + block);
-
-    MomentBlock<Isa> averages;
-    moments.load(block, averages);
-#pragma GCC unroll 4
-    for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
-      const std::size_t i = block + (k * kPairElements<Isa>);
-      Pair<Isa> w = weight.load(i);
-      const Pair<Isa> raw = GradFormat::load(grad + i);
-#pragma GCC unroll 2
-      for (std::size_t h = 0; h < 2; ++h) {
-        V g = raw[h] * c.grad_multiplier;
-        if (coupled) g += w[h] * c.coupled_decay;
-
-        V& m = averages.first[k][h];
-        m = from_average ? m + ((g - m) * c.one_minus_beta1) : g - ((g - m) * c.beta1);
-        V v = (averages.second[k][h] * c.beta2) + (g * c.one_minus_beta2 * g);
-        averages.second[k][h] = v;
-        if (amsgrad) {
-          float* const largest = spans.max_exp_avg_sq + i + (h * V::size);
-          const V most = V::load_unaligned(largest);
-          v = xsimd::select((most > v) | xsimd::isnan(most), most, v);
-          v.store_unaligned(largest);
-        }
-
-        const V change = over_root<Isa>(m * c.step_size, v, c.inverse_sqrt_correction2, c.eps);
-        w[h] = (w[h] * c.decoupled_factor) - change;
-      }
-      weight.store(i, w);
-    }
-    moments.store(block, averages, noise);
-  }
+    codec.prefetch(block);
+    if (terms.amsgrad) prefetch_block<Isa>(spans.max_exp_avg_sq + block);
+  };
+  const auto step = [&](std::size_t block, std::size_t pair) {
+    const std::size_t i = block + (pair * kPairElements<Isa>);
+    Moments<Isa> moments = codec.load(block, pair);
+    Pair<Isa> w = weight.load(i);
+    float* const largest = terms.amsgrad ? spans.max_exp_avg_sq + i : nullptr;
+    adam_formula<Isa>(w, moments, GradFormat::load(grad + i), largest, c, terms);
+    weight.store(i, w);
+    return moments;
+  };
+  const CounterNoise<Isa, Codec::kNoiseBits> noise(spans.position, c.noise_key);
+  store_moments<Isa>(codec, spans.count, noise, prefetch, step);
 }
 
 template <class Isa>
 void update_blocks(const Spans& spans, const Coefficients& coefficients) {
+  const AnyTerms terms{.amsgrad = spans.max_exp_avg_sq != nullptr,
+                       .coupled = coefficients.coupled_decay != 0.0F,
+                       .from_gradient = coefficients.one_minus_beta1 >= 0.5F};
+  // These updates move the fewest bytes, so they are the first to be bound by arithmetic. None of
+  // their arrays holds fp32 or fp16, which lets them take the cheaper order of lanes.
+  if (spans.remainder != nullptr && spans.grad_dtype == DType::BFloat16 &&
+      spans.state_dtype != StateDType::Float32 && !terms.amsgrad) {
+    using Order = EvenOdd<Isa>;
+    with_reduced_codec<Order>(spans, [&](auto codec) {
+      const auto run = [&](auto chosen) {
+        adam_loop<Order, BFloat16Format<Order>>(spans, SplitWeight<Order>(spans), codec,
+                                                coefficients, chosen);
+      };
+      if (terms.coupled || terms.from_gradient) {
+        run(terms);
+      } else {
+        run(UsualTerms{});
+      }
+    });
+    return;
+  }
   with_weight_codec<Isa>(spans, [&](auto weight) {
-    with_moment_codec<Isa>(spans, [&](auto moments) {
+    with_moment_codec<Isa>(spans, [&](auto codec) {
       with_format<Isa>(spans.grad_dtype, [&]<class GradFormat>(GradFormat) {
-        adam_loop<Isa, GradFormat>(spans, weight, moments, coefficients);
+        adam_loop<Isa, GradFormat>(spans, weight, codec, coefficients, terms);
       });
     });
   });
@@ -89,13 +119,15 @@ void update_blocks(const Spans& spans, const Coefficients& coefficients) {
 template <class Isa>
 void convert_blocks(const Spans& from, const Spans& to) {
   with_moment_codec<Isa>(from, [&](auto source) {
-    with_moment_codec<Isa>(to, [&](auto target) {
-      NoNoise<Isa> noise;
-      for (std::size_t block = 0; block < from.count; block += kBlockElements) {
-        MomentBlock<Isa> averages;
-        source.load(block, averages);
-        target.store(block, averages, noise);
-      }
+    with_moment_codec<Isa>(to, [&]<class Codec>(Codec target) {
+      const auto load = [&](std::size_t block, std::size_t pair) {
+        // A checkpoint may hold anything, and int8 has no sign for the second moment.
+        const auto [first, second] = source.load(block, pair);
+        return Moments<Isa>{with_plain_nans<Isa>(first),
+                            with_plain_nans<Isa>({xsimd::abs(second[0]), xsimd::abs(second[1])})};
+      };
+      store_moments<Isa>(
+          target, from.count, NoNoise<Isa, Codec::kNoiseBits>{}, [](std::size_t) {}, load);
     });
   });
 }

@@ -1,7 +1,8 @@
 #pragma once
 
 // How a model's weight and the host's extra state together hold an fp32 value. The model's weight
-// is the truth: whatever was written to it since the last step survives a load.
+// is the truth: whatever was written to it since the last step survives a load. The values that
+// a codec is given to store have only plain NaNs.
 
 #include <cstddef>
 #include <cstdint>
@@ -74,16 +75,16 @@ struct SplitWeight : WeightArrays<Isa, std::uint16_t> {
     const auto coarse = Halves<Isa>::load_unaligned(this->source + i);
     // Beside an old remainder, a zero would wrap to NaN and an infinity turn finite. The sum, which
     // is unsigned so that it may wrap, puts just the magnitudes from 1 to 0x7f7f above 0x80.
-    const auto rank = (coarse & Halves<Isa>(0x7fff)) + Halves<Isa>(0x80);
-    const Signed fine = xsimd::select(xsimd::bitwise_cast<std::int16_t>(rank) > Signed(0x80),
-                                      Signed::load_unaligned(remainder + i), Signed(0));
-    return Isa::join(xsimd::bitwise_cast<std::uint16_t>(fine),
-                     coarse + xsimd::bitwise_cast<std::uint16_t>(fine >> 15));
+    const auto rank = (coarse & constant<Halves<Isa>>(0x7fff)) + constant<Halves<Isa>>(0x80);
+    const auto fine =
+        only_where<Isa>(xsimd::bitwise_cast<std::int16_t>(rank) > constant<Signed>(0x80),
+                        halves_of<Isa>(Signed::load_unaligned(remainder + i)));
+    return Isa::join(fine, coarse + halves_of<Isa>(xsimd::bitwise_cast<std::int16_t>(fine) >> 15));
   }
 
   void store(std::size_t i, const Pair<Isa>& value) const {
-    const Bits<Isa> first = BFloat16Format<Isa>::roundable_bits(value[0]);
-    const Bits<Isa> second = BFloat16Format<Isa>::roundable_bits(value[1]);
+    const Bits<Isa> first = bits_of<Isa>(value[0]);
+    const Bits<Isa> second = bits_of<Isa>(value[1]);
     const Halves<Isa> fine = Isa::low_halves(first, second);
     (Isa::high_halves(first, second) + (fine >> 15)).store_unaligned(this->target + i);
     xsimd::bitwise_cast<std::int16_t>(fine).store_unaligned(remainder + i);

@@ -53,7 +53,7 @@ struct Coefficients {
   float inverse_sqrt_correction2;
   float eps;
   float step_size;
-  std::uint32_t noise_key;
+  std::uint64_t noise_key;
 };
 
 /// `count` elements of each array of one tensor. Nothing is owned, and no alignment is needed.

@@ -210,8 +210,19 @@ TEST(Libtorch, OpensAnArchiveOfFormat1) {
       run([](auto& optimizer) { torch::load(optimizer, FIXTURES "/format_1_libtorch.pt"); });
   EXPECT_EQ(loaded.step, 1);
   EXPECT_EQ(loaded.arrays.size(), 4U);
-  for (const auto& [key, value] : stepped.arrays)
-    EXPECT_TRUE(at::equal(loaded.arrays.at(key), value)) << key;
+  // The first release had other noise, so a moment may have been rounded to its other neighbour.
+  for (const int moment : {0, 1}) {
+    const auto levels = [&](const ParamState& state) {
+      const Tensor scales = state.arrays.at("moment_scales").select(1, moment);
+      const Tensor codes = state.arrays.at(moment == 0 ? "exp_avg_int8" : "exp_avg_sq_int8");
+      return codes.view(at::kByte) + scales.repeat_interleave(32).slice(0, 0, 40);
+    };
+    EXPECT_LE((levels(loaded) - levels(stepped)).abs().max().item<int>(), 1) << moment;
+  }
+  // It also had no fused multiply-add. A remainder counts roundings of the new weight, which is
+  // up to four times as fine as the terms that were added.
+  const Tensor apart = loaded.arrays.at("remainder") - stepped.arrays.at("remainder");
+  EXPECT_LE(apart.abs().max().item<int>(), 4 * 2);
 }
 
 template <class Action>

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import hostadam
-from hostadam import _core, _loans
-from twins import DTYPES, Twins, assert_same_bits, run_python, snapshot
+from hostadam import _core, _loans, _moments
+from twins import DTYPES, Twins, assert_follows, assert_same_bits, precise, run_python, snapshot
 
 
 def through_a_file(state_dict):
@@ -285,7 +285,22 @@ def test_format_1_opens(state_dtype):
         [{"params": params[:2]}, {"params": params[2:]}], state_dtype=state_dtype
     )
     optimizer.load_state_dict(fixture["state_dict"])
+    assert_same_bits(snapshot(optimizer)["state"], list(fixture["state_dict"]["state"].values()))
     for param, grad in zip(params, fixture["grads"], strict=True):
         param.grad = grad
     optimizer.step()
-    assert_same_bits(snapshot(optimizer), fixture["after_the_next_step"])
+
+    # The first release had no fused multiply-add and other noise, so a result may differ by fp32
+    # roundings, and a reduced moment may have been rounded to its other neighbour.
+    recorded = fixture["after_the_next_step"]
+    unit = {"float32": 0, "bfloat16": 2**-7, "int8": 2**-3}[state_dtype]
+    for param, weight, state in zip(params, recorded["weights"], recorded["state"], strict=True):
+        ours = optimizer.state[param]
+        assert {k: v.dtype for k, v in ours.items()} == {k: v.dtype for k, v in state.items()}
+        ours, state = (_moments.recoded(s, param, "float32") for s in (ours, state))
+        for key in _moments.FLOAT_KEYS if unit else ():
+            torch.testing.assert_close(ours[key], state.pop(key), rtol=unit, atol=0)
+        floats = {k: v for k, v in state.items() if k not in ("remainder", "master")}
+        # These roundings are those of one step, however many came before it.
+        assert ours["step"] == state["step"]
+        assert_follows(param, {**ours, "step": 1}, precise(weight, state), {**floats, "step": 1})

@@ -82,6 +82,7 @@ def run(command, requests, **environment):
         ("qemu64", "sse2"),
         ("SandyBridge", "sse2"),
         ("Haswell,-f16c", "sse2"),
+        ("Haswell,-fma", "sse2"),
         ("Haswell", "avx2"),
         ("cortex-a72", "neon"),
     ],
