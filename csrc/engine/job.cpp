@@ -7,11 +7,15 @@
 #include <string>
 #include <utility>
 
+#include "engine/strided.h"
+
 namespace hostadam {
 namespace {
 
 /// An early update of a sum takes this many elements at a time, which stay in the cache.
 constexpr std::size_t kRunElements = 4096;
+/// A non-contiguous weight is gathered, updated and scattered in runs this long, within L1.
+constexpr std::size_t kGatherElements = 512;
 
 void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
@@ -25,6 +29,12 @@ void validate(const TensorUpdate& tensor) {
   require((is_plain && tensor.location.device == Location::kHost) ||
               (spans.copy == nullptr && spans.new_weight == nullptr && !spans.clear_grad),
           "copy, new_weight and clear_grad are for plain updates of tensors on the host");
+  if (!tensor.weight_layout.empty()) {
+    require(is_plain && tensor.location.device == Location::kHost && spans.new_weight == nullptr,
+            "weight_layout is for plain updates of tensors on the host, without new_weight");
+    require(is_layout_of(tensor.weight_layout, spans.count),
+            "weight_layout must hold `count` elements, by rising stride and without overlap");
+  }
   require(is_plain || parked.data != nullptr, "this action needs a parked array");
 
   if (tensor.action == Action::Park) {
@@ -59,6 +69,27 @@ void update_early(const Kernel& kernel, const Job& job, const Spans& piece, std:
   }
 }
 
+template <std::size_t width>
+void update_strided(const Kernel& kernel, const Job& job, const Spans& piece, std::size_t offset) {
+  const std::span<const Dimension> layout = job.tensor.weight_layout;
+  const std::size_t stride = layout.front().stride;
+  auto* const weight = static_cast<std::byte*>(job.tensor.spans.weight);
+  alignas(64) std::array<std::byte, kGatherElements * width> dense;
+  const auto gather = [&](std::size_t address, std::size_t done, std::size_t length) {
+    copy_row<width>(&dense[done * width], 1, weight + (address * width), stride, length);
+  };
+  const auto scatter = [&](std::size_t address, std::size_t done, std::size_t length) {
+    copy_row<width>(weight + (address * width), stride, &dense[done * width], 1, length);
+  };
+  for (std::size_t done = 0; done < piece.count; done += kGatherElements) {
+    Spans run = piece.slice(done, std::min(kGatherElements, piece.count - done));
+    run.weight = dense.data();
+    for_each_row(layout, offset + done, run.count, gather);
+    kernel.update(run, job.coefficients);
+    for_each_row(layout, offset + done, run.count, scatter);
+  }
+}
+
 }  // namespace
 
 void Job::perform(const Kernel& kernel, Spans piece, std::size_t offset) const {
@@ -72,7 +103,13 @@ void Job::perform(const Kernel& kernel, Spans piece, std::size_t offset) const {
         piece.grad = parked;
         piece.grad_dtype = place.dtype;
       }
-      kernel.update(piece, coefficients);
+      if (tensor.weight_layout.empty()) {
+        kernel.update(piece, coefficients);
+      } else if (piece.weight_dtype == DType::Float32) {
+        update_strided<4>(kernel, *this, piece, offset);
+      } else {
+        update_strided<2>(kernel, *this, piece, offset);
+      }
       break;
     case Action::Park:
       kernel.transfer(

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "engine/strided.h"
+
 namespace hostadam {
 namespace {
 
@@ -22,9 +24,12 @@ std::vector<std::size_t> round_numbers(std::span<const Job> jobs) {
     const bool parks = jobs[i].parks();
     const auto start =
         reinterpret_cast<std::uintptr_t>(parks ? tensor.parked.data : tensor.spans.weight);
+    if (tensor.spans.count == 0) continue;
+    const std::size_t extent =
+        tensor.weight_layout.empty() ? tensor.spans.count : extent_of(tensor.weight_layout);
     const std::size_t size =
-        tensor.spans.count * element_bytes(parks ? tensor.parked.dtype : tensor.spans.weight_dtype);
-    if (size != 0) ranges.push_back({.start = start, .end = start + size, .tensor = i});
+        extent * element_bytes(parks ? tensor.parked.dtype : tensor.spans.weight_dtype);
+    ranges.push_back({.start = start, .end = start + size, .tensor = i});
   }
   std::ranges::sort(ranges, {}, &Range::start);
 

@@ -12,6 +12,34 @@ namespace {
 /// With many small tensors the time goes to cache misses on the objects that describe them.
 constexpr std::size_t kAhead = 4;
 
+struct StateKeys {
+  PyObject* step = interned("step");
+  PyObject* exp_avg = interned("exp_avg");
+  PyObject* exp_avg_sq = interned("exp_avg_sq");
+  PyObject* exp_avg_int8 = interned("exp_avg_int8");
+  PyObject* exp_avg_sq_int8 = interned("exp_avg_sq_int8");
+  PyObject* scales = interned("moment_scales");
+  PyObject* max_exp_avg_sq = interned("max_exp_avg_sq");
+  PyObject* remainder = interned("remainder");
+  PyObject* master = interned("master");
+};
+
+const StateKeys& keys() {
+  static const StateKeys keys;
+  return keys;
+}
+
+/// DLPack drops the bit that marks a lazily negated view. torch makes those only from the imaginary
+/// parts of complex tensors, which have gaps unless there is a single element.
+bool is_negated(py::handle tensor) {
+  static PyObject* const name = interned("is_neg");
+  return tensor.attr(name)().cast<bool>();
+}
+
+Batch::Seconds as_tuple(const StepSeconds& seconds) {
+  return {seconds.waiting, seconds.copy_in, seconds.update, seconds.copy_out};
+}
+
 /// Points `target` at a host tensor of the given type that is laid out like `model`.
 template <class T>
 bool bind(TensorReader& reader, T*& target, py::handle tensor, DLDataTypeCode code, int bits,
@@ -43,22 +71,23 @@ bool bind_moments(TensorReader& reader, Spans& spans, py::handle first, py::hand
 }  // namespace
 
 Batch::Entry Batch::look_up(py::handle weight, py::handle grad, py::handle state,
-                            StateDType state_dtype) const {
+                            StateDType state_dtype) {
+  const StateKeys& key = keys();
   const bool int8 = state_dtype == StateDType::Int8;
   const auto own = [](py::handle object) { return py::reinterpret_borrow<py::object>(object); };
-  const auto get = [&](const py::str& key) {
-    return own(PyDict_Check(state.ptr()) ? PyDict_GetItem(state.ptr(), key.ptr()) : nullptr);
+  const auto get = [&](PyObject* name) {
+    return own(PyDict_Check(state.ptr()) ? PyDict_GetItem(state.ptr(), name) : nullptr);
   };
   return {.state = own(state),
           .weight = own(weight),
           .grad = own(grad),
-          .step = get(step_),
-          .exp_avg = get(int8 ? exp_avg_int8_ : exp_avg_),
-          .exp_avg_sq = get(int8 ? exp_avg_sq_int8_ : exp_avg_sq_),
-          .scales = int8 ? get(scales_) : py::object(),
-          .max_exp_avg_sq = get(max_exp_avg_sq_),
-          .master = get(master_),
-          .remainder = get(remainder_)};
+          .step = get(key.step),
+          .exp_avg = get(int8 ? key.exp_avg_int8 : key.exp_avg),
+          .exp_avg_sq = get(int8 ? key.exp_avg_sq_int8 : key.exp_avg_sq),
+          .scales = int8 ? get(key.scales) : py::object(),
+          .max_exp_avg_sq = get(key.max_exp_avg_sq),
+          .master = get(key.master),
+          .remainder = get(key.remainder)};
 }
 
 bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, StateDType state_dtype) {
@@ -69,8 +98,15 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
     g = reader_.read(parked->tensor);
   }
   const auto w = reader_.read(entry.weight);
-  if (!w || !g || !w->is_dense() || !g->has_layout_of(*w)) return false;
+  if (!w || !g || !g->is_dense()) return false;
   const auto device = w->device();
+  // The state is laid out like the gradient, and so is the weight unless it is non-contiguous.
+  std::vector<Dimension> layout;
+  if (!w->has_layout_of(*g)) {
+    if (!takes_strided_ || device != Location::kHost || parked != nullptr) return false;
+    layout = w->layout_in_order_of(*g);
+    if (layout.empty()) return false;
+  }
   const auto weight_dtype = w->float_dtype();
   const auto grad_dtype = g->float_dtype();
   if (!device || g->device() != (parked != nullptr ? Location::kHost : device) || !weight_dtype ||
@@ -92,15 +128,15 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
     spans.grad = nullptr;
   }
   spans.state_dtype = state_dtype;
-  if (!bind_moments(reader_, spans, entry.exp_avg, entry.exp_avg_sq, entry.scales, *w))
+  if (!bind_moments(reader_, spans, entry.exp_avg, entry.exp_avg_sq, entry.scales, *g))
     return false;
-  if (amsgrad && !bind(reader_, spans.max_exp_avg_sq, entry.max_exp_avg_sq, kDLFloat, 32, *w)) {
+  if (amsgrad && !bind(reader_, spans.max_exp_avg_sq, entry.max_exp_avg_sq, kDLFloat, 32, *g)) {
     return false;
   }
   const bool split = *weight_dtype == DType::BFloat16 && !entry.master;
   const bool mastered = *weight_dtype != DType::Float32 && !split;
-  if (split && !bind(reader_, spans.remainder, entry.remainder, kDLInt, 16, *w)) return false;
-  if (mastered && !bind(reader_, spans.master, entry.master, kDLFloat, 32, *w)) return false;
+  if (split && !bind(reader_, spans.remainder, entry.remainder, kDLInt, 16, *g)) return false;
+  if (mastered && !bind(reader_, spans.master, entry.master, kDLFloat, 32, *g)) return false;
 
   double steps = -1;
   decltype(counters_)::value_type counter = entry.state;
@@ -117,10 +153,10 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
   if (!is_count) return false;
   update.step = static_cast<std::int64_t>(steps) + 1;
 
-  // DLPack drops the bit that marks a lazily negated view. torch makes those only from the
-  // imaginary parts of complex tensors, which have gaps unless there is a single element.
-  if (spans.count == 1 && parked == nullptr && entry.grad.attr("is_neg")().cast<bool>())
-    return false;
+  const bool is_single = spans.count == 1 && parked == nullptr;
+  if (is_single && is_negated(entry.grad)) return false;
+  if ((is_single || !layout.empty()) && is_negated(entry.weight)) return false;
+  if (!layout.empty()) update.weight_layout = layouts_.emplace_back(std::move(layout));
 
   updates_.push_back(update);
   counters_.push_back(counter);
@@ -149,18 +185,18 @@ std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& gra
   return left_out;
 }
 
-StepSeconds Batch::run(Engine& engine, double grad_multiplier) {
+Batch::Seconds Batch::run(Engine& engine, double grad_multiplier) {
   StepSeconds seconds;
   {
     const py::gil_scoped_release release;
     seconds = engine.step(updates_, grad_multiplier);
   }
   advance();
-  return seconds;
+  return as_tuple(seconds);
 }
 
-StepSeconds Batch::run_piece(Engine& engine, double grad_multiplier, std::size_t index,
-                             std::size_t start, py::handle copy, bool clear_grad) {
+Batch::Seconds Batch::run_piece(Engine& engine, double grad_multiplier, std::size_t index,
+                                std::size_t start, py::handle copy, bool clear_grad) {
   TensorUpdate piece = updates_.at(index);
   const auto view = reader_.read(copy);
   const auto dtype = view ? view->float_dtype() : std::nullopt;
@@ -173,7 +209,7 @@ StepSeconds Batch::run_piece(Engine& engine, double grad_multiplier, std::size_t
   piece.spans.copy_dtype = *dtype;
   piece.spans.clear_grad = clear_grad;
   const py::gil_scoped_release release;
-  return engine.step({&piece, 1}, grad_multiplier);
+  return as_tuple(engine.step({&piece, 1}, grad_multiplier));
 }
 
 void Batch::submit(Background& background, double grad_multiplier,
@@ -199,7 +235,7 @@ void Batch::advance() {
     if (float* const* value = std::get_if<float*>(&counters_[i])) {
       **value = static_cast<float>(updates_[i].step);
     } else {
-      std::get<py::handle>(counters_[i])[step_] = updates_[i].step;
+      std::get<py::handle>(counters_[i])[py::handle(keys().step)] = updates_[i].step;
     }
   }
 }
@@ -208,6 +244,18 @@ std::size_t Batch::elements() const {
   std::size_t total = 0;
   for (const TensorUpdate& update : updates_) total += update.spans.count;
   return total;
+}
+
+py::list Batch::weights() const {
+  py::list weights;
+  for (const Entry& entry : entries_) weights.append(entry.weight);
+  return weights;
+}
+
+py::list Batch::grads() const {
+  py::list grads;
+  for (const Entry& entry : entries_) grads.append(entry.grad);
+  return grads;
 }
 
 void convert_int8(const py::tuple& wide, const py::tuple& narrow, bool to_int8) {
@@ -226,7 +274,7 @@ void convert_int8(const py::tuple& wide, const py::tuple& narrow, bool to_int8) 
 
 std::pair<py::list, py::list> with_gradients(const py::iterable& params) {
   const py::tuple all(params);
-  const auto name = py::reinterpret_steal<py::str>(PyUnicode_InternFromString("grad"));
+  static PyObject* const name = interned("grad");
   std::pair<py::list, py::list> found;
   for (std::size_t i = 0; i < all.size(); ++i) {
     if (i + kAhead < all.size()) prefetch_tensor(all[i + kAhead]);

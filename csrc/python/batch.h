@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -19,6 +20,12 @@ class Background;
 /// The views of one step, and a reference to each tensor behind them.
 class Batch {
  public:
+  /// The seconds of StepSeconds, in its order. A tuple costs less to return than an object.
+  using Seconds = std::tuple<double, double, double, double>;
+
+  /// A batch that `takes_strided` also takes non-contiguous CPU weights, but can only run().
+  explicit Batch(bool takes_strided = false) : takes_strided_(takes_strided) {}
+
   /// Takes parallel lists, with torch's per-parameter dictionaries as `states`. Returns the
   /// positions left out because the engine cannot take them as they are. A gradient may be a
   /// ParkedGradient.
@@ -27,11 +34,11 @@ class Batch {
                                StateDType state_dtype);
 
   /// Steps every tensor without the GIL, then calls advance().
-  StepSeconds run(Engine& engine, double grad_multiplier);
+  Seconds run(Engine& engine, double grad_multiplier);
   /// Steps the part of tensor `index` that begins at `start` and is as long as `copy`, which
   /// receives the new weights too.
-  StepSeconds run_piece(Engine& engine, double grad_multiplier, std::size_t index,
-                        std::size_t start, pybind11::handle copy, bool clear_grad);
+  Seconds run_piece(Engine& engine, double grad_multiplier, std::size_t index, std::size_t start,
+                    pybind11::handle copy, bool clear_grad);
   /// Leaves the step to the background in the given order of positions, then calls advance(). This
   /// and submit_early() are for a batch that has left nothing out.
   void submit(Background& background, double grad_multiplier,
@@ -42,6 +49,9 @@ class Batch {
   /// Counts the step in each tensor's state.
   void advance();
   [[nodiscard]] std::size_t elements() const;
+  /// Of every tensor that was added, in order.
+  [[nodiscard]] pybind11::list weights() const;
+  [[nodiscard]] pybind11::list grads() const;
 
  private:
   /// One parameter's tensors. What its state lacks is null.
@@ -58,25 +68,18 @@ class Batch {
     }
   };
 
-  [[nodiscard]] Entry look_up(pybind11::handle weight, pybind11::handle grad,
-                              pybind11::handle state, StateDType state_dtype) const;
+  [[nodiscard]] static Entry look_up(pybind11::handle weight, pybind11::handle grad,
+                                     pybind11::handle state, StateDType state_dtype);
   bool read(const Entry& entry, const Options& options, bool amsgrad, StateDType state_dtype);
 
+  bool takes_strided_;
   TensorReader reader_;
   std::vector<Entry> entries_;
   std::vector<TensorUpdate> updates_;
   /// The value of a `step` tensor, or else the state that holds an int, as DeepSpeed's do.
   std::vector<std::variant<float*, pybind11::handle>> counters_;
-
-  pybind11::str step_{"step"};
-  pybind11::str exp_avg_{"exp_avg"};
-  pybind11::str exp_avg_sq_{"exp_avg_sq"};
-  pybind11::str exp_avg_int8_{"exp_avg_int8"};
-  pybind11::str exp_avg_sq_int8_{"exp_avg_sq_int8"};
-  pybind11::str scales_{"moment_scales"};
-  pybind11::str max_exp_avg_sq_{"max_exp_avg_sq"};
-  pybind11::str remainder_{"remainder"};
-  pybind11::str master_{"master"};
+  /// What each `weight_layout` views. Moving a vector leaves its elements where they are.
+  std::vector<std::vector<Dimension>> layouts_;
 };
 
 /// Converts between fp32 moments and int8 ones with their scales. All are dense and on the host,

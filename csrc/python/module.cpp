@@ -6,6 +6,7 @@
 #include "hostadam/errors.h"
 #include "python/background.h"
 #include "python/batch.h"
+#include "python/ready_step.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -69,18 +70,22 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("isa", &Engine::isa);
 
   py::class_<Batch>(module, "Batch")
-      .def(py::init())
+      .def(py::init<bool>(), "takes_strided"_a = false)
       .def("add", &Batch::add)
       .def("run", &Batch::run)
       .def("run_piece", &Batch::run_piece)
       .def("submit", &Batch::submit)
       .def("submit_early", &Batch::submit_early)
       .def("advance", &Batch::advance)
+      .def("weights", &Batch::weights)
+      .def("grads", &Batch::grads)
       .def_property_readonly("elements", &Batch::elements);
 
+  module.attr("MOST_DIMENSIONS") = kMostDimensions;
   module.attr("RING_BYTES") = kRingSlots * EngineConfig().slot_bytes;
   module.attr("SCALE_ELEMENTS") = kScaleElements;
   module.def("convert_int8", &convert_int8);
+  module.def("ready_batch", &ready_batch);
   module.def("with_gradients", &with_gradients);
   module.def("available_isas", &Kernel::available);
   module.def("notify_exit", &notify_exit);

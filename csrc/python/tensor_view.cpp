@@ -1,6 +1,9 @@
 #include "python/tensor_view.h"
 
+#include <algorithm>
 #include <cstdint>
+
+#include "engine/strided.h"
 
 namespace py = pybind11;
 
@@ -70,6 +73,38 @@ bool TensorView::has_layout_of(const TensorView& other) const {
   return same_strides || count() == 0;
 }
 
+std::vector<Dimension> TensorView::layout_in_order_of(const TensorView& dense) const {
+  const DLTensor& model = dense.tensor_;
+  const std::span shape(tensor_.shape, tensor_.ndim);
+  if (!std::ranges::equal(shape, std::span(model.shape, model.ndim))) return {};
+  std::vector<int> order;
+  for (int d = 0; d < tensor_.ndim; ++d) {
+    if (tensor_.strides[d] < 0) return {};
+    if (shape[d] != 1) order.push_back(d);
+  }
+  std::ranges::sort(order, {}, [&](int d) { return model.strides[d]; });
+
+  std::vector<Dimension> layout;
+  for (const int d : order) {
+    const Dimension next{.size = static_cast<std::size_t>(shape[d]),
+                         .stride = static_cast<std::size_t>(tensor_.strides[d])};
+    // Dimensions that continue each other make one longer row.
+    if (!layout.empty() && next.stride == layout.back().size * layout.back().stride) {
+      layout.back().size *= next.size;
+    } else {
+      layout.push_back(next);
+    }
+  }
+  if (!is_layout_of(layout, count())) layout.clear();
+  return layout;
+}
+
+PyObject* interned(const char* text) {
+  PyObject* string = PyUnicode_InternFromString(text);
+  if (string == nullptr) throw py::error_already_set();
+  return string;
+}
+
 void prefetch_tensor(py::handle object) {
   // torch keeps its pointer right after the object's header.
   struct Wrapper {
@@ -87,8 +122,8 @@ const DLPackExchangeAPI* TensorReader::api_of(PyTypeObject* type) {
     if (known == type) return api;
   }
 
-  const py::object capsule =
-      py::getattr(reinterpret_cast<PyObject*>(type), "__dlpack_c_exchange_api__", py::none());
+  static PyObject* const name = interned("__dlpack_c_exchange_api__");
+  const py::object capsule = py::getattr(reinterpret_cast<PyObject*>(type), name, py::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) {
     return apis_.emplace_back(type, nullptr).second;
   }

@@ -33,10 +33,16 @@ class TensorView {
   [[nodiscard]] bool is_dense() const;
   /// Whether equal indices lie at equal element offsets.
   [[nodiscard]] bool has_layout_of(const TensorView& other) const;
+  /// This tensor's dimensions in the order of `dense`, which has no gaps. Empty unless the shapes
+  /// are equal and the engine can walk this tensor in that order.
+  [[nodiscard]] std::vector<Dimension> layout_in_order_of(const TensorView& dense) const;
 
  private:
   DLTensor tensor_;
 };
+
+/// A string that is never freed, for a key or an attribute that every step looks up.
+PyObject* interned(const char* text);
 
 /// Asks the cache for the native object behind a Python tensor. A wrong guess is harmless.
 void prefetch_tensor(pybind11::handle object);

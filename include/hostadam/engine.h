@@ -51,6 +51,13 @@ enum class Action : std::uint8_t {
 /// Tensors given to Engine::submit are numbered from 1, and finish in that order.
 using Ticket = std::uint64_t;
 
+/// One dimension of a non-contiguous array. The stride is in elements.
+struct Dimension {
+  std::size_t size;
+  std::size_t stride;
+};
+inline constexpr std::size_t kMostDimensions = 8;
+
 struct TensorUpdate {
   Spans spans;
   Options options;
@@ -59,6 +66,9 @@ struct TensorUpdate {
   Location location;
   Action action = Action::Update;
   Parked parked{};  // NOLINT(readability-redundant-member-init): may be left out
+  /// The dimensions of a non-contiguous weight, by rising stride; empty for a contiguous one. The
+  /// other arrays are contiguous in the same order. It is only for a plain update on the host.
+  std::span<const Dimension> weight_layout{};  // NOLINT(readability-redundant-member-init)
 };
 
 struct HostGradient {

@@ -33,6 +33,9 @@ class Loans:
     def __init__(self) -> None:
         self._open: deque[_Loan] = deque()
 
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
     def borrow(self, state: _state.State, array: _state.Array, lender: Tensor) -> None:
         # `.data` counts its versions apart, so that edits to our state are not the lender's.
         lender = _shards.local(lender)

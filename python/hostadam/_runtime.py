@@ -22,7 +22,7 @@ from hostadam._options import Group
 from hostadam._overlap.schedule import Overlap
 from hostadam._pool import Pool, is_pooled
 from hostadam._stats import StepTimes
-from hostadam._step import Copy, Step
+from hostadam._step import Copy, ReadyStep, Step, plan
 
 States = MutableMapping[Tensor, Any]
 
@@ -146,24 +146,23 @@ class Runtime:
         copy: Copy | None,
     ) -> None:
         start = time.perf_counter()
-        with self.exclusive(state), torch.no_grad():
+        with self.exclusive(state):
+            overlap = self.overlap
             times = self.times = StepTimes()
             multiplier, copy = self.folded or (multiplier, copy)
-            if self.overlap is not None and copy is not None:
+            if overlap is not None and copy is not None:
                 raise RuntimeError("hostadam cannot overlap under DeepSpeed; call overlap(None)")
-            if self.overlap is not None and multiplier != 1.0:
-                self.overlap.check_none_early("step() was given a gradient scale")
-            step = self._begin(groups, state)
+            if overlap is not None and multiplier != 1.0:
+                overlap.check_none_early("step() was given a gradient scale")
+            step = self._begin(groups, state, copy)
             multiplier *= self._clip_factor(step, groups, multiplier)
             if overflowed or not math.isfinite(self.grad_norm or 0.0):
-                times.seconds["total"] = time.perf_counter() - start
+                times.total = time.perf_counter() - start
                 self._skip(warn=not overflowed)
                 return
             try:
-                with _stats.profiled("update"):
-                    self.updated_elements += step.run(
-                        self.pool, multiplier, self.int_steps, copy, times
-                    )
+                run = _stats.profiled("update", step.run)
+                self.updated_elements += run(self.pool, multiplier, self.int_steps, copy, times)
             except _core.PartialStep as error:
                 self.failure = str(error)
                 raise
@@ -173,28 +172,33 @@ class Runtime:
                     if isinstance(error, Exception):
                         raise _core.PartialStep(self.failure) from error
                 raise
-            if self.overlap is not None:
-                self.overlap.watch()
-            times.seconds["total"] = time.perf_counter() - start
-        for message in self.engine.take_warnings():
+            if overlap is not None:
+                with torch.no_grad():
+                    overlap.watch()
+            times.total = time.perf_counter() - start
+        for message in self.pool.engine.take_warnings():
             warnings.warn(f"hostadam: {message}", RuntimeWarning, stacklevel=1)
 
-    def _begin(self, groups: list[Group], state: States) -> Step:
+    def _begin(self, groups: list[Group], state: States, copy: Copy | None) -> ReadyStep | Step:
         if (overlap := self.overlap) is not None:
-            overlap.guard.settle()
-            overlap.check_none_cleared()
+            with torch.no_grad():
+                overlap.guard.settle()
+                overlap.check_none_cleared()
         self._check_no_failure()
-        self.loans.settle(self.pool)
-        return Step(groups, state, overlap)
+        if self.loans:
+            with torch.no_grad():
+                self.loans.settle(self.pool)
+        return plan(groups, state, overlap, copy)
 
     def measure(self, groups: list[Group], state: States) -> float | None:
         """The norm that the next step will find; None without `max_grad_norm`."""
         if self.max_grad_norm is None:
             return None
-        with self.exclusive(state), torch.no_grad():
-            return self._norm(self._begin(groups, state), groups)
+        with self.exclusive(state):
+            return self._norm(self._begin(groups, state, None), groups)
 
-    def _norm(self, step: Step, groups: list[Group]) -> float:
+    @torch.no_grad()
+    def _norm(self, step: ReadyStep | Step, groups: list[Group]) -> float:
         if self.overlap is not None:
             self.overlap.background.await_all()
         params = (param for group in groups for param in group["params"])
@@ -202,14 +206,13 @@ class Runtime:
             step.params, step.grads, params, self.grad_norm_group, self.engine
         )
 
-    def _clip_factor(self, step: Step, groups: list[Group], multiplier: float) -> float:
+    def _clip_factor(self, step: ReadyStep | Step, groups: list[Group], multiplier: float) -> float:
         self.grad_norm = None
         if self.max_grad_norm is None:
             return 1.0
         start = time.perf_counter()
-        with _stats.profiled("grad_norm"):
-            self.grad_norm = abs(multiplier) * self._norm(step, groups)
-        self.times.seconds["norm"] = time.perf_counter() - start
+        self.grad_norm = abs(multiplier) * _stats.profiled("grad_norm", self._norm)(step, groups)
+        self.times.norm = time.perf_counter() - start
         return _clipping.clip_factor(self.grad_norm, self.max_grad_norm)
 
     def _skip(self, warn: bool) -> None:

@@ -1,12 +1,14 @@
 """What `opt.stats()` reports."""
 
-import contextlib
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
 from hostadam import _core, _moments, _shards
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _ENGINE_PHASES = ("waiting", "copy_in", "update", "copy_out")
 _USES = {
@@ -17,25 +19,30 @@ _USES = {
 
 
 class StepTimes:
-    def __init__(self) -> None:
-        self.seconds = dict.fromkeys(("total", "norm", *_ENGINE_PHASES), 0.0)
+    """The seconds of one step. They are added up only when someone asks."""
 
-    def add(self, engine_seconds: _core.StepSeconds) -> None:
-        for phase in _ENGINE_PHASES:
-            self.seconds[phase] += getattr(engine_seconds, phase)
+    total = 0.0
+    norm = 0.0
+
+    def __init__(self) -> None:
+        # The seconds of each native call, in the order of _ENGINE_PHASES.
+        self.calls: list[tuple[float, ...]] = []
 
     def report(self) -> dict[str, float]:
-        accounted = sum(self.seconds.values()) - self.seconds["total"]
-        return {**self.seconds, "other": self.seconds["total"] - accounted}
+        parts = {"norm": self.norm}
+        for i, phase in enumerate(_ENGINE_PHASES):
+            parts[phase] = math.fsum(call[i] for call in self.calls)
+        return {"total": self.total, **parts, "other": self.total - sum(parts.values())}
 
 
 is_profiling = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
-_NOTHING = contextlib.nullcontext()
 
 
-def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
-    """A span in torch.profiler, which costs nothing while that is off."""
-    return torch.profiler.record_function(f"hostadam::{name}") if is_profiling() else _NOTHING
+def profiled(name: str, function: _Function) -> _Function:
+    """`function` inside a span of torch.profiler, or just itself while that is off."""
+    if not is_profiling():
+        return function
+    return torch.profiler.record_function(f"hostadam::{name}")(function)
 
 
 def of_overlap(background: _core.Background, engine: _core.Engine) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """One step: from parameter groups to a single native call."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, MutableMapping
 from itertools import islice, repeat
 from operator import is_
@@ -17,7 +18,7 @@ from hostadam._stats import StepTimes
 if TYPE_CHECKING:
     from hostadam._overlap.schedule import Overlap
 
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Copy(NamedTuple):
@@ -62,7 +63,7 @@ class _GroupWork:
     def select(self, params: list[Tensor]) -> None:
         self.params, self.grads = _core.with_gradients(params)
         self.weights = self.params.copy()
-        self._plain = set(map(type, self.params)) <= _PLAIN_TYPES or not any(
+        self._plain = set(map(type, self.params)).issubset(_PLAIN_TYPES) or not any(
             map(_shards.is_dtensor, self.params)
         )
 
@@ -84,11 +85,59 @@ class _GroupWork:
         return ValueError(f"hostadam cannot update {name}: {cause}")
 
 
+class ReadyStep:
+    """The usual step, which native code has read whole from the groups and the state.
+
+    It makes the same update as `Step`, at half the cost when the caches are cold.
+    """
+
+    is_torn = False
+
+    def __init__(self, batch: _core.Batch) -> None:
+        self._batch = batch
+
+    @property
+    def params(self) -> list[Tensor]:
+        return self._batch.weights()
+
+    @property
+    def grads(self) -> list[Any]:
+        return self._batch.grads()
+
+    def run(
+        self,
+        pool: Pool,
+        grad_multiplier: float,
+        int_steps: bool,
+        copy: Copy | None,
+        times: StepTimes,
+    ) -> int:
+        batch = self._batch
+        torch._C._increment_version(batch.weights())
+        times.calls.append(batch.run(pool.engine, grad_multiplier))
+        return batch.elements
+
+
+def plan(
+    groups: list[Group],
+    state: MutableMapping[Tensor, Any],
+    overlap: "Overlap | None",
+    copy: Copy | None,
+) -> "ReadyStep | Step":
+    """Checks every tensor of a step and writes nothing."""
+    if overlap is None and copy is None and type(state) is defaultdict:
+        batch = _core.ready_batch(groups, state, _PLAIN_TYPES)
+        if batch is not None:
+            return ReadyStep(batch)
+    with torch.no_grad():
+        return Step(groups, state, overlap)
+
+
 class Step:
     """Construction checks every tensor and writes nothing; `run` does the rest.
 
-    Most steps go straight to the engine. Only a tensor that it leaves out, because it is new, has
-    gaps or has foreign state, is looked at here.
+    Most tensors go straight to the engine. Only one that it leaves out, because it is new, has a
+    layout that the engine cannot walk or has foreign state, is looked at here.
     """
 
     def __init__(
@@ -141,17 +190,23 @@ class Step:
                 work.states = list(map(self._state.get, work.params))
 
     def _gather(self) -> Iterator[tuple[_GroupWork, int]]:
-        self._batch = _core.Batch()
+        self._batch = _core.Batch(takes_strided=self._overlap is None)
         for work in self._works:
             for i in work.add_to(self._batch):
                 yield work, i
+
+    def _stays_in_place(self, weight: Tensor) -> bool:
+        """Whether the engine updates this weight where it is, even if it is non-contiguous."""
+        can_walk = weight.is_cpu and weight.dim() <= _core.MOST_DIMENSIONS and not weight.is_neg()
+        return can_walk and self._overlap is None
 
     def _prepare(self, pool: Pool, int_steps: bool) -> None:
         placements = []
         for work, i in self._unfit:
             param = work.params[i]
             strides = _tensors.dense_strides(work.weights[i])
-            work.weights[i] = _tensors.restrided(work.weights[i], strides)
+            if not self._stays_in_place(work.weights[i]):
+                work.weights[i] = _tensors.restrided(work.weights[i], strides)
             if isinstance(grad := work.grads[i], _core.ParkedGradient):
                 work.grads[i] = _core.ParkedGradient(_tensors.restrided(grad.tensor, strides))
             else:
@@ -193,7 +248,7 @@ class Step:
                 if piece.shape != (count,):
                     raise ValueError(f"a piece of {count} has shape {list(piece.shape)}")
                 arguments = engine, grad_multiplier, index, start, piece, copy.clear_grads
-                times.add(self._write(self._batch.run_piece, *arguments))
+                times.calls.append(self._write(self._batch.run_piece, *arguments))
                 copy.after(param, start, count, piece)
         self._batch.advance()
 
@@ -206,6 +261,7 @@ class Step:
             self.is_torn = was_torn
             raise
 
+    @torch.no_grad()
     def run(
         self,
         pool: Pool,
@@ -221,7 +277,7 @@ class Step:
             if self._overlap is not None:
                 self._overlap.background.await_all()
             self._prepare(pool, int_steps)
-        # Weights with gaps, and the copies of them that are updated.
+        # Non-contiguous weights that the engine cannot walk, and the copies that it updates.
         pairs = [(_shards.local(work.params[i]), work.weights[i]) for work, i in self._unfit]
         pairs = [(weight, dense) for weight, dense in pairs if dense is not weight]
 
@@ -234,7 +290,7 @@ class Step:
             self._run_in_pieces(pool.engine, grad_multiplier, copy, times)
         elif self._overlap is None:
             run = functools.partial(self._batch.run, pool.engine, grad_multiplier)
-            times.add(self._write(run) if pairs else run())
+            times.calls.append(self._write(run) if pairs else run())
         for weight, dense in pairs:
             if self._overlap is not None:
                 self._overlap.background.await_update()
