@@ -6,22 +6,23 @@ import json
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from hostadam import _core
 
 
-def main() -> None:
+def runs_on(isa: str, environment: dict[str, str]) -> list[dict[str, Any]]:
     threads = _core.Engine(0).num_threads
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "results.json")
-        options = [
-            f"--benchmark_filter=host.*(avx|neon).*threads:{threads}/",
-            f"--benchmark_out={file}",
-        ]
+        options = [f"--benchmark_filter=host.*/{isa}/threads:{threads}/", f"--benchmark_out={file}"]
         command = [str(harness.BUILD / "bench/hostadam-bench"), str(1 << 27), *options]
-        subprocess.run(command, check=True, capture_output=True)
-        runs = json.loads(file.read_text())["benchmarks"]
+        subprocess.run(command, check=True, capture_output=True, env=environment)
+        return list(json.loads(file.read_text())["benchmarks"])
 
+
+def main() -> None:
+    runs = [run for each in harness.environments().items() for run in runs_on(*each)]
     rows: dict[tuple[str, str], list[str]] = {}
     header = ["Weights", "State"]
     for run in runs:

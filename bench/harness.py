@@ -5,6 +5,9 @@ import os
 # Huge pages for torch's allocations, and DeepSpeed's CPU build even where there is a CUDA toolkit.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
+# HOSTADAM_ISA=avx2 holds the peers to AVX2 as well: torch here, and DeepSpeed below.
+if os.environ.get("HOSTADAM_ISA", "").lower() == "avx2":
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 
 import statistics
 import sys
@@ -19,14 +22,44 @@ BUILD = Path(__file__).parents[1] / "build/native"
 Timings = dict[str, list[float]]
 
 
+def match_deepspeed_to_the_instruction_set() -> None:
+    """DeepSpeed compiles for the widest set that the CPU has, and has no setting for another."""
+    if os.environ.get("ATEN_CPU_CAPABILITY") != "avx2":
+        return
+    from deepspeed.ops.op_builder.cpu.builder import CPUOpBuilder
+    from torch.utils.cpp_extension import get_default_build_root
+
+    CPUOpBuilder.cpu_arch = lambda _: "-march=haswell"
+    CPUOpBuilder.simd_width = lambda _: "-D__AVX256__"
+    cache = os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root()
+    os.environ["TORCH_EXTENSIONS_DIR"] = os.path.join(cache, "avx2")
+
+
+def environments() -> dict[str, dict[str, str]]:
+    """For each instruction set to measure, the environment of a process in which all use it.
+
+    They are the one that HOSTADAM_ISA names, or else the widest and AVX2.
+    """
+    from hostadam import _core
+
+    names = [_core.Engine(1).isa]
+    if names == ["avx512"] and not os.environ.get("HOSTADAM_ISA"):
+        names.append("avx2")
+    found = {name: {**os.environ, "HOSTADAM_ISA": name} for name in names}
+    if "avx2" in found:
+        found["avx2"]["ATEN_CPU_CAPABILITY"] = "avx2"
+    return found
+
+
 def interleave(
     contenders: Mapping[str, Callable[[], object]],
     rounds: int,
     before: Callable[[str], object] = lambda _: None,
+    after: Callable[[str], object] = lambda _: None,
 ) -> Timings:
     """Seconds per call. Each round runs all contenders, starting from a different one.
 
-    `before(name)` runs before each call, off the clock.
+    `before(name)` and `after(name)` run around each call, off the clock.
     """
     names = list(contenders)
     timings: Timings = {name: [] for name in names}
@@ -40,6 +73,7 @@ def interleave(
             contenders[name]()
             if number >= 0:
                 timings[name].append(time.perf_counter() - start)
+            after(name)
     return timings
 
 

@@ -23,13 +23,20 @@ def tables_of(command: str) -> str:
     return re.sub(r"-{4,}", "---", re.sub(" +", " ", "\n\n".join(tables))) + "\n"
 
 
-def draw(table: str) -> None:
-    header, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in table.splitlines())
-    column = header.index("Over the faster peer")
-    ratios = [float(row[column].removesuffix("x")) for row in rows]
-    figure, axes = pyplot.subplots(figsize=(7, 5.5), layout="constrained")
-    bars = axes.barh([row[0] for row in rows], ratios, color=[f"C{3 * (r < 1)}" for r in ratios])
-    axes.bar_label(bars, fmt="%.2fx", padding=2)
+def draw(tables: str) -> None:
+    lines = tables.split("\n\n")[0].splitlines()
+    header, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in lines)
+    names = [cell.partition(":")[0] for cell in header if ":" in cell]
+    columns = [i for i, cell in enumerate(header) if cell == "over the faster peer"]
+    figure, axes = pyplot.subplots(figsize=(7.5, 9), layout="constrained")
+    height = 0.84 / len(columns)
+    for k, (name, column) in enumerate(zip(names, columns, strict=True)):
+        ratios = [float(row[column].removesuffix("x")) for row in rows]
+        places = [i + (k + 0.5) * height - 0.42 for i in range(len(rows))]
+        bars = axes.barh(places, ratios, height, label=name)
+        axes.bar_label(bars, fmt="%.2fx", padding=2, fontsize=8)
+    axes.set_yticks(range(len(rows)), [row[0] for row in rows])
+    axes.legend()
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.1, y=0.01)

@@ -1,16 +1,21 @@
-"""Times opt.step() beside torch's fused AdamW, DeepSpeedCPUAdam and the bandwidth ceiling."""
+"""Times opt.step() beside torch's fused AdamW, DeepSpeed's kernels and the bandwidth ceiling.
+
+Each instruction set is measured in a process of its own, in which the peers use that set too.
+"""
 
 import harness  # isort: skip
 
 import argparse
 import ctypes
 import functools
+import json
 import math
-import os
+import re
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -18,53 +23,51 @@ from torch import Tensor
 import hostadam
 import peers
 import workloads
+from checking import STATE_ERRORS, Checker
 from hostadam import _core, _moments
 
-CHECKED_STEPS = 2
-CHECKED_ELEMENTS = 1 << 16
-# After two roundings: the relative error of a moment, and the size below which int8 loses it.
-STATE_ERRORS = {"float32": (1e-4, 0.0), "bfloat16": (2**-6, 0.0), "int8": (0.27, 1e-6)}
 THREADS = _core.Engine(0).num_threads
 LEAST_TRAFFIC_FOR_CEILING = 100e6
-FOLDED = "DeepSpeedCPUAdam, folded"
+FORMATS = tuple(_moments.DTYPES)
+# The contenders of the second table, by their columns.
+OTHERS = FOLDED, REFLOW, FIRST_PASS = "folded", "Reflow", "its first pass"
 
 
 class Case(NamedTuple):
     shapes: workloads.Shapes
     dtype: torch.dtype = torch.bfloat16
     max_norm: float | None = None
-    state_dtype: str = "float32"
+    # Each has an optimizer of its own in the same rounds. The first is float32.
+    state_dtypes: tuple[str, ...] = ("float32",)
     amsgrad: bool = False
     # Every weight is every other column of a wider one.
     has_gaps: bool = False
     # The gradients are zero and the moments subnormal, as in unused embedding rows.
     is_subnormal: bool = False
-    isa: str = ""
     threads: int = THREADS
 
 
 _gpt2 = functools.partial(Case, workloads.gpt2())
+_llama = [shape for layer in workloads.llama_layers(1024, 24, 32000) for shape in layer]
 CASES = {
-    "GPT-2": _gpt2(),
+    "GPT-2": _gpt2(state_dtypes=FORMATS),
+    "GPT-2, one thread": _gpt2(state_dtypes=FORMATS, threads=1),
     "GPT-2, clipping": _gpt2(max_norm=1.0),
-    "GPT-2, bfloat16 state": _gpt2(state_dtype="bfloat16"),
-    "GPT-2, int8 state": _gpt2(state_dtype="int8"),
     "GPT-2, fp16": _gpt2(torch.float16),
     "GPT-2, fp32": _gpt2(torch.float32),
     "GPT-2, amsgrad": _gpt2(amsgrad=True),
-    "GPT-2, weights with gaps": _gpt2(has_gaps=True),
+    "GPT-2, non-contiguous": _gpt2(has_gaps=True),
     "GPT-2, subnormal moments": _gpt2(is_subnormal=True),
-    "GPT-2, AVX2": _gpt2(isa="avx2"),
-    "GPT-2, one thread": _gpt2(threads=1),
-    "Llama, 374M": Case([s for layer in workloads.llama_layers(1024, 24, 32000) for s in layer]),
+    "Llama, 374M": Case(_llama, state_dtypes=FORMATS),
     "Experts, 1,594 tensors": Case(workloads.mixture_of_experts()),
-    "One 512M tensor": Case([(512 << 20,)]),
-    "One 1B tensor, fp32": Case([(10**9,)], torch.float32),
+    "One 256M tensor": Case([(256 << 20,)], state_dtypes=FORMATS[:2]),
+    "One 256M tensor, fp32": Case([(256 << 20,)], torch.float32),
     "LoRA, 448 of 32k": Case(workloads.lora()),
+    "ConvNet, 150 tensors, fp32": Case(workloads.convnet(), torch.float32),
     "2,000 of 768": Case([(768,)] * 2000),
     "2,000 of 768, fp32": Case([(768,)] * 2000, torch.float32),
-    "10 of 100": Case([(100,)] * 10),
     "10 of 100, fp32": Case([(100,)] * 10, torch.float32),
+    "One scalar, fp32": Case([()], torch.float32),
 }
 
 
@@ -73,10 +76,10 @@ class Result(NamedTuple):
     bytes_per_second: float
     of_ceiling: float | None
     over_recipe: float
-    over_folded: float | None
+    # The speed over each of OTHERS that ran, and over our own "float32" state.
+    over: dict[str, float]
     # What step() takes beyond the engine's own time.
     python_seconds: float
-    tensors: int
 
 
 @functools.cache
@@ -92,155 +95,156 @@ def ceiling(threads: int) -> Callable[[], float]:
     )
 
 
-def bytes_per_parameter(case: Case) -> float:
+def bytes_per_parameter(case: Case, state_dtype: str) -> float:
     """Read plus written, by count."""
     own: float = {torch.float32: 28, torch.bfloat16: 26, torch.float16: 30}[case.dtype]
-    own -= 2 * (8 - _moments.BYTES_PER_ELEMENT[case.state_dtype])
+    own -= 2 * (8 - _moments.BYTES_PER_ELEMENT[state_dtype])
     return own + 8 * case.amsgrad + (case.max_norm is not None) * case.dtype.itemsize
 
 
-def tail(tensor: Tensor) -> Tensor:
-    """The last rows of a tensor, on which results are checked."""
-    return tensor.detach()[-max(CHECKED_ELEMENTS // tensor[0].numel(), 1) :]
+Contenders = dict[str, Callable[[], object]]
 
 
-class Checker:
-    """torch's unfused AdamW on the tail of each tensor."""
+def checked_optimizer(checker: Checker, case: Case, state_dtype: str) -> hostadam.AdamW:
+    ours = hostadam.AdamW(
+        checker.params,
+        amsgrad=case.amsgrad,
+        num_threads=case.threads,
+        max_grad_norm=case.max_norm,
+        state_dtype=state_dtype,
+        **peers.SETTINGS,
+    )
+    checker.run(ours.step, checker.params)
+    states = (_moments.recoded(ours.state[p], p, "float32") for p in checker.params)
+    checker.check(f"hostadam with {state_dtype} state", states, *STATE_ERRORS[state_dtype])
+    return ours
 
-    def __init__(self, params: list[Tensor], grads: list[Tensor], case: Case) -> None:
-        self.params, self.case = params, case
-        self.starts = [tail(p).clone() for p in params]
-        factor = 1.0
-        if case.max_norm is not None:
-            pieces = (piece for g in grads for piece in g.view(-1).split(1 << 22))
-            norm = math.sqrt(sum(piece.double().square().sum().item() for piece in pieces))
-            factor = min(case.max_norm / norm, 1.0)
-        self.weights = workloads.with_grads(
-            [start.float().clone() for start in self.starts],
-            [tail(g).float() * factor for g in grads],
-        )
-        self.reference = torch.optim.AdamW(self.weights, amsgrad=case.amsgrad, **peers.SETTINGS)
-        for _ in range(CHECKED_STEPS):
-            self.reference.step()
 
-    def check(self, name: str, states: list[Any], error: float, floor: float) -> None:
-        for param, state, weight in zip(self.params, states, self.weights, strict=True):
-            expected = self.reference.state[weight]
-            for ours, theirs, rtol, atol in (
-                (param, weight, torch.finfo(param.dtype).eps, 1e-5 + 2e-3 * error + 1e3 * floor),
-                (state["exp_avg"], expected["exp_avg"], error, floor),
-                (state["exp_avg_sq"], expected["exp_avg_sq"], 2 * error, floor**2),
-            ):
-                if not torch.allclose(tail(ours).float(), theirs, rtol=rtol, atol=atol):
-                    raise AssertionError(f"{name} is wrong")
+def checked_peers(checker: Checker, case: Case, moments: list[dict[str, Tensor]]) -> Contenders:
+    recipe = peers.Recipe(checker.params, case.max_norm)
+
+    def stepper(name: str, step: Callable[[Any], None]) -> Callable[[], object]:
+        peer = peers.OPTIMIZERS[name](recipe.masters, amsgrad=case.amsgrad)
+        for master, shared in zip(recipe.masters, moments, strict=True):
+            peer.state[master] = {"step": torch.zeros(()) if name == "torch fused" else 0, **shared}
+        return functools.partial(step, peer)
+
+    # DeepSpeed's kernels have no amsgrad.
+    names = ["torch fused"] if case.amsgrad else peers.OPTIMIZERS
+    contenders = {name: stepper(name, recipe.step) for name in names}
+    reflow = None
+    if case.dtype == torch.bfloat16 and not (case.amsgrad or case.has_gaps):
+        contenders[FOLDED] = stepper("DeepSpeedCPUAdam", recipe.folded_step)
+        if case.max_norm is None and peers.Reflow.is_available():
+            reflow = peers.Reflow(recipe, moments)
+            contenders[REFLOW] = reflow.step
+    for name, step in contenders.items():
+        torch._foreach_zero_([moment for shared in moments for moment in shared.values()])
+        checker.run(step, recipe.masters)
+        # torch sums a CPU gradient's squares in fp32, which loses a few percent of a long one.
+        checker.check(name, moments, 1e-4 if case.max_norm is None else 0.1, 0.0)
+    return contenders if reflow is None else {**contenders, FIRST_PASS: reflow.first_pass}
 
 
 @torch.no_grad()
-def checked_contenders(case: Case) -> tuple[hostadam.AdamW, dict[str, Callable[[], object]]]:
-    """All share the weights and fp32 moments, so that the largest case fits in 24 GiB."""
+def checked_contenders(case: Case) -> tuple[dict[str, hostadam.AdamW], Contenders]:
+    """All share the weights, and the peers share our fp32 moments, to save memory."""
     params = workloads.random_tensors(case.shapes, case.dtype, 0)
     grads = workloads.random_tensors(case.shapes, case.dtype, 1)
     if case.has_gaps:
         params = [p.repeat_interleave(2, -1)[..., ::2] for p in params]
-    checker = Checker(workloads.with_grads(params, grads), grads, case)
-    with mock.patch.dict(os.environ, HOSTADAM_ISA=case.isa):
-        ours = hostadam.AdamW(
-            params,
-            amsgrad=case.amsgrad,
-            num_threads=case.threads,
-            max_grad_norm=case.max_norm,
-            state_dtype=case.state_dtype,
-            **peers.SETTINGS,
-        )
-        for _ in range(CHECKED_STEPS):
-            ours.step()
-    states = [_moments.recoded(ours.state[p], p, "float32") for p in params]
-    checker.check("hostadam", states, *STATE_ERRORS[case.state_dtype])
-    moments = [{k: v.float() for k, v in state.items() if "exp_avg" in k} for state in states]
-
-    recipe = peers.Recipe(params, case.max_norm)
-    variants = [(name, make, recipe.step) for name, make in peers.OPTIMIZERS.items()]
-    if case.amsgrad:  # DeepSpeedCPUAdam ignores it.
-        variants.pop()
-    elif case.dtype == torch.bfloat16 and not case.has_gaps:
-        variants.append((FOLDED, peers.OPTIMIZERS["DeepSpeedCPUAdam"], recipe.folded_step))
-    contenders: dict[str, Callable[[], object]] = {"hostadam": ours.step}
-    for name, make, step in variants:
-        peer = make(recipe.masters, amsgrad=case.amsgrad)
-        for master, start, shared in zip(recipe.masters, checker.starts, moments, strict=True):
-            tail(master).copy_(start)
-            counter = torch.zeros(()) if name == "torch fused" else 0
-            peer.state[master] = {"step": counter, **{k: v.zero_() for k, v in shared.items()}}
-        contenders[name] = functools.partial(step, peer)
-        for _ in range(CHECKED_STEPS):
-            contenders[name]()
-        # torch sums a CPU gradient's squares in fp32, which loses a few percent of a long one.
-        checker.check(name, moments, 1e-4 if case.max_norm is None else 0.1, 0.0)
-    return ours, contenders
+    checker = Checker(workloads.with_grads(params, grads), grads, case.max_norm, case.amsgrad)
+    ours = {name: checked_optimizer(checker, case, name) for name in case.state_dtypes}
+    states = map(ours["float32"].state.__getitem__, params)
+    moments = [{k: v for k, v in state.items() if "exp_avg" in k} for state in states]
+    return ours, checked_peers(checker, case, moments)
 
 
-def measure(case: Case, rounds: int) -> Result:
+def measure(title: str, rounds: int) -> dict[str, Result]:
+    """One result for each of the case's state formats."""
+    case = CASES[title]
     torch.set_num_threads(case.threads)
     ours, contenders = checked_contenders(case)
+    contenders.update({name: optimizer.step for name, optimizer in ours.items()})
     ceilings: list[float] = []
+    engine_seconds: dict[str, list[float]] = {name: [] for name in ours}
 
     def before(_: str) -> None:
-        for param, state in ours.state.items() if case.is_subnormal else ():
+        for param, state in ours["float32"].state.items() if case.is_subnormal else ():
             param.grad.zero_()  # type: ignore[union-attr]
             state["exp_avg"].fill_(1e-39)
             state["exp_avg_sq"].fill_(1e-39)
 
-    def step() -> None:
-        ours.step()
-        engine_seconds.append(sum(ours._runtime.times.seconds[key] for key in ("update", "norm")))
+    def after(name: str) -> None:
+        if name in ours:
+            seconds = ours[name]._runtime.times.report()
+            engine_seconds[name].append(seconds["update"] + seconds["norm"])
 
-    engine_seconds: list[float] = []
-    contenders["hostadam"] = step
-    traffic = sum(map(math.prod, case.shapes)) * bytes_per_parameter(case)
+    elements = sum(map(math.prod, case.shapes))
     # The ceiling's pass empties the caches, which would be most of a tiny case's time.
-    if traffic > LEAST_TRAFFIC_FOR_CEILING:
+    if elements * bytes_per_parameter(case, "float32") > LEAST_TRAFFIC_FOR_CEILING:
         contenders["ceiling"] = lambda: ceilings.append(ceiling(case.threads)())
-    timings = harness.interleave(contenders, rounds, before)
-    timings.pop("ceiling", None)
-    mine, folded = timings.pop("hostadam"), timings.pop(FOLDED, None)
-    python_seconds = [a - b for a, b in zip(mine, engine_seconds[1:], strict=True)]
-    rates = [traffic / seconds for seconds in mine]
-    return Result(
-        statistics.median(mine),
-        traffic / statistics.median(mine),
-        harness.median_ratio(rates, ceilings[1:]) if ceilings else None,
-        min(harness.median_ratio(seconds, mine) for seconds in timings.values()),
-        harness.median_ratio(folded, mine) if folded else None,
-        statistics.median(python_seconds),
-        len(case.shapes),
-    )
+    timings = harness.interleave(contenders, rounds, before, after)
+
+    def result(name: str) -> Result:
+        mine = timings[name]
+        over = {other: harness.median_ratio(seconds, mine) for other, seconds in timings.items()}
+        rates = [elements * bytes_per_parameter(case, name) / seconds for seconds in mine]
+        return Result(
+            statistics.median(mine),
+            statistics.median(rates),
+            harness.median_ratio(rates, ceilings[1:]) if ceilings else None,
+            min(over[peer] for peer in peers.OPTIMIZERS if peer in over),
+            {other: over[other] for other in ("float32", *OTHERS) if other in over.keys() - {name}},
+            statistics.median(a - b for a, b in zip(mine, engine_seconds[name][1:], strict=True)),
+        )
+
+    return {title if name == "float32" else f"{title}, {name} state": result(name) for name in ours}
 
 
-def table(results: dict[str, Result]) -> tuple[list[str], list[list[str]]]:
-    header = ["Case", "ms", "GB/s", "Of the ceiling", "Over the faster peer", "Over folded"]
-    return [*header, "Python, us"], [
-        [
-            title,
-            f"{result.seconds * 1e3:.3g}",
-            f"{result.bytes_per_second / 1e9:.0f}",
-            f"{result.of_ceiling:.0%}" if result.of_ceiling else "",
-            f"{result.over_recipe:.2f}x",
-            f"{result.over_folded:.2f}x" if result.over_folded else "",
-            f"{result.python_seconds * 1e6:.0f}",
-        ]
-        for title, result in results.items()
-    ]
+def print_tables(results: dict[str, dict[str, Result]]) -> None:
+    """`results` has the same rows for each instruction set, the widest first."""
+    widest = next(iter(results.values()))
+    header, rows = ["Case"], {title: [title] for title in widest}
+    other_header = header.copy()
+    other_rows = {title: [title] for title, result in widest.items() if result.over}
+    for isa, by_title in results.items():
+        header += [f"{isa}: ms", "GB/s", "of the ceiling", "over the faster peer"]
+        other_header += [f"{isa}: over float32 state", *OTHERS]
+        for title, result in by_title.items():
+            rows[title] += [
+                f"{result.seconds * 1e3:.3g}",
+                f"{result.bytes_per_second / 1e9:.0f}",
+                f"{result.of_ceiling:.0%}" if result.of_ceiling else "",
+                f"{result.over_recipe:.2f}x",
+            ]
+            ratios = map(result.over.get, ("float32", *OTHERS))
+            other_rows.get(title, []).extend(f"{ratio:.2f}x" if ratio else "" for ratio in ratios)
+    for title, result in widest.items():
+        rows[title].append(f"{result.python_seconds * 1e6:.0f}")
+    harness.print_table([*header, "Python, us"], rows.values())
+    if other_rows:
+        harness.print_table(other_header, other_rows.values())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"parts of these names: {'; '.join(CASES)}")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("cases", nargs="*", help=f"patterns for these names: {'; '.join(CASES)}")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--json", action="store_true", help="measure in this process only")
     args = parser.parse_args()
-    titles = [title for title in CASES if any(part in title for part in args.cases or [""])]
+    titles = [t for t in CASES if any(re.search(pattern, t) for pattern in args.cases or [""])]
     if not titles:
         parser.error("no case has such a name")
-    harness.print_table(*table({title: measure(CASES[title], args.rounds) for title in titles}))
+    if args.json:
+        print(json.dumps({k: v for t in titles for k, v in measure(t, args.rounds).items()}))
+        return
+    results = {}
+    for isa, environment in harness.environments().items():
+        output = subprocess.check_output([sys.executable, *sys.argv, "--json"], env=environment)
+        # DeepSpeed prints lines of its own first.
+        results[isa] = {k: Result(*v) for k, v in json.loads(output.splitlines()[-1]).items()}
+    print_tables(results)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the benchmarks run on: real models' shapes, random parameters, and a one-rank job."""
 
 import os
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -30,6 +31,12 @@ def mixture_of_experts() -> Shapes:
     experts: Shapes = [(256, d), (256, d), (d, 256)]
     attention: Shapes = [(d,), *[(d, d)] * 4, (d,), (64, d)]
     return [(16000, d), *(attention + experts * 64) * 8, (16000, d)]
+
+
+def convnet() -> Shapes:
+    """50 convolutions with batch norms, as in a ResNet for CIFAR: 150 tensors, 0.8M parameters."""
+    widths = [3, *[16] * 17, *[32] * 16, *[64] * 17]
+    return [s for a, b in pairwise(widths) for s in ((b, a, 3, 3), (b,), (b,))]
 
 
 def random_tensors(shapes: Shapes, dtype: torch.dtype, seed: int) -> list[Tensor]:

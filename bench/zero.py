@@ -85,6 +85,7 @@ def main() -> None:
         harness.print_table(["start to first step", "s", "compiled"], rows)
         return
 
+    harness.match_deepspeed_to_the_instruction_set()
     workloads.join_a_job_of_one("gloo")
     # An all-reduce between CPU ranks, which neither contender needs.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
