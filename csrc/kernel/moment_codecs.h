@@ -44,7 +44,7 @@ struct MomentArrays {
 template <class Isa, class Format>
 struct FloatMoments : MomentArrays<Isa, typename Format::Stored> {
   using MomentArrays<Isa, typename Format::Stored>::MomentArrays;
-  static constexpr int kNoiseBits = 16;
+  static constexpr int kDroppedBits = 16;
   struct Tile {};
 
   [[nodiscard]] Moments<Isa> load(std::size_t block, std::size_t pair) const {
@@ -78,7 +78,7 @@ class Int8Moments : public MomentArrays<Isa, std::uint8_t> {
   using H = Halves<Isa>;
 
  public:
-  static constexpr int kNoiseBits = 20;
+  static constexpr int kDroppedBits = 20;
 
   /// The rounded moments wait here until the scales of their blocks are known.
   struct Tile {
@@ -96,12 +96,12 @@ class Int8Moments : public MomentArrays<Isa, std::uint8_t> {
   [[nodiscard]] Moments<Isa> load(std::size_t block, std::size_t pair) const {
     const std::size_t i = block + (pair * kPairElements<Isa>);
     const std::uint16_t* const scales = scales_of(block);
-    // The sign extends to bit 11, from where the shift takes it to the top.
+    // The sign extends to bit 11, just above the level.
     const H code = Isa::load_i8(this->first + i);
-    const H bits = ((code & constant<H>(0x087f)) + H(scales[0])) << kShift;
+    const H levels = (code & constant<H>(0x087f)) + H(scales[0]);
     const auto size = xsimd::bitwise_cast<std::int16_t>(code & constant<H>(0x7f));
-    return {Isa::widen(only_where<Isa>(size > SignedHalves<Isa>(0), bits)),
-            Isa::widen((Isa::load_u8(this->second + i) + H(scales[1])) << kShift)};
+    return {values_of(only_where<Isa>(size > SignedHalves<Isa>(0), levels)),
+            values_of(Isa::load_u8(this->second + i) + H(scales[1]))};
   }
 
   /// The second moment must not be negative.
@@ -142,10 +142,22 @@ class Int8Moments : public MomentArrays<Isa, std::uint8_t> {
 
  private:
   /// This many of the dropped bits lie in a float's upper half.
-  static constexpr int kShift = kNoiseBits - 16;
+  static constexpr int kShift = kDroppedBits - 16;
 
   [[nodiscard]] std::uint16_t* scales_of(std::size_t block) const {
     return scales_ + (block / (kBlockElements / 2));
+  }
+
+  static Pair<Isa> values_of(H levels) {
+    if constexpr (kIsEvenOdd<Isa>) {
+      // One multiplication shifts the odd halves and clears the even ones.
+      const H factors = halves_of<Isa>(constant<Bits<Isa>>(1U << kDroppedBits));
+      return {
+          xsimd::bitwise_cast<float>(xsimd::bitwise_cast<std::uint32_t>(levels) << kDroppedBits),
+          xsimd::bitwise_cast<float>(levels * factors)};
+    } else {
+      return Isa::widen(levels << kShift);
+    }
   }
 
   /// Levels are below 2^15, and SSE2 compares only signed halves.

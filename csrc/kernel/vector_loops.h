@@ -16,13 +16,17 @@ namespace hostadam {
 
 /// The branches of the formula. A loop that is given UsualTerms has them compiled out.
 struct AnyTerms {
+  static constexpr bool scaled = true;
   bool amsgrad;
   bool coupled;
   /// Like torch.lerp, the average starts from the nearer end, so beta1 = 0 gives the gradient.
   bool from_gradient;
 };
 
+template <bool kScaled>
 struct UsualTerms {
+  /// Leaving out a multiplication by 1 changes no bit.
+  static constexpr bool scaled = kScaled;
   static constexpr bool amsgrad = false;
   static constexpr bool coupled = false;
   static constexpr bool from_gradient = false;
@@ -35,7 +39,7 @@ void adam_formula(Pair<Isa>& w, Moments<Isa>& moments, const Pair<Isa>& grad, fl
   using V = Floats<Isa>;
 #pragma GCC unroll 2
   for (std::size_t h = 0; h < 2; ++h) {
-    V g = grad[h] * c.grad_multiplier;
+    V g = terms.scaled ? grad[h] * c.grad_multiplier : grad[h];
     if (terms.coupled) g = multiply_add<Isa>(w[h], c.coupled_decay, g);
 
     V& m = moments.first[h];
@@ -80,7 +84,7 @@ template <class Isa, class GradFormat, class Weight, class Codec, class Terms>
     weight.store(i, w);
     return moments;
   };
-  const CounterNoise<Isa, Codec::kNoiseBits> noise(spans.position, c.noise_key);
+  const CounterNoise<Isa, Codec::kDroppedBits> noise(spans.position, c.noise_key);
   store_moments<Isa>(codec, spans.count, noise, prefetch, step);
 }
 
@@ -101,8 +105,10 @@ void update_blocks(const Spans& spans, const Coefficients& coefficients) {
       };
       if (terms.coupled || terms.from_gradient) {
         run(terms);
+      } else if (coefficients.grad_multiplier != 1.0F) {
+        run(UsualTerms<true>{});
       } else {
-        run(UsualTerms{});
+        run(UsualTerms<false>{});
       }
     });
     return;
@@ -127,7 +133,7 @@ void convert_blocks(const Spans& from, const Spans& to) {
                             with_plain_nans<Isa>({xsimd::abs(second[0]), xsimd::abs(second[1])})};
       };
       store_moments<Isa>(
-          target, from.count, NoNoise<Isa, Codec::kNoiseBits>{}, [](std::size_t) {}, load);
+          target, from.count, NoNoise<Isa, Codec::kDroppedBits>{}, [](std::size_t) {}, load);
     });
   });
 }

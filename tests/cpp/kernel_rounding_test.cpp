@@ -109,13 +109,14 @@ class RoundingTest : public ::testing::TestWithParam<std::string_view> {
 
 TEST_P(RoundingTest, AReducedStepIsTheFloat32StepWithItsMomentsRounded) {
   const Kernel narrowest(Kernel::available().back());
-  std::mt19937 random(1);
+  std::uint32_t seed = 0;
   for (const StateDType state : kReduced) {
     for (const Format& format : every_format()) {
-      for (const Options& options : {Options{}, Options{.beta1 = 0.3},
+      for (const Options& options : {Options{}, Options{.seed = 1}, Options{.beta1 = 0.3},
                                      Options{.decoupled_weight_decay = false, .seed = 5}}) {
+        std::mt19937 random(++seed);
         // The lengths reach past two of the widest tiles, and the sizes past the range of int8.
-        Sample start(format, 1 + (random() % 1200), random());
+        Sample start(format, 1 + (random() % 1200), seed);
         for (std::size_t i = 0; i < start.count; ++i) {
           const int octaves = -static_cast<int>(random() % 20);
           start.exp_avg[i] = std::ldexp(start.exp_avg[i], octaves);
@@ -123,7 +124,8 @@ TEST_P(RoundingTest, AReducedStepIsTheFloat32StepWithItsMomentsRounded) {
           start.set_grad_bits(i, encode(format.grad, i % 2 == 0 ? 0 : start.exp_avg[i - 1]));
         }
         SCOPED_TRACE(::testing::Message() << format << ", count " << start.count);
-        const Coefficients coefficients = Coefficients::at_step(options, 3, 0.7);
+        const double multiplier = options.seed == 0 ? 0.7 : 1.0;
+        const Coefficients coefficients = Coefficients::at_step(options, 3, multiplier);
         ReducedSample reduced(start, state);
         ReducedSample other = reduced;
         const Sample before = reduced.widened();
@@ -132,7 +134,7 @@ TEST_P(RoundingTest, AReducedStepIsTheFloat32StepWithItsMomentsRounded) {
         kernel_.update(reduced.spans(), coefficients);
         narrowest.update(other.spans(), coefficients);
 
-        ASSERT_NO_FATAL_FAILURE(expect_one_step(before, exact, options, 3, 0.7));
+        ASSERT_NO_FATAL_FAILURE(expect_one_step(before, exact, options, 3, multiplier));
         ASSERT_NO_FATAL_FAILURE(expect_rounded(reduced, exact));
         ASSERT_EQ(reduced.sample.weight, exact.weight);
         ASSERT_EQ(reduced.sample.remainder, exact.remainder);
