@@ -90,6 +90,16 @@ Batch::Entry Batch::look_up(py::handle weight, py::handle grad, py::handle state
           .remainder = get(key.remainder)};
 }
 
+std::vector<Dimension> Batch::strided_layout(py::handle weight, py::handle grad) {
+  if (!takes_strided_) return {};
+  const auto w = reader_.read(weight);
+  const auto g = reader_.read(grad);
+  if (!w || !g || w->device() != Location::kHost || w->is_dense() || !g->is_dense()) return {};
+  std::vector<Dimension> layout = w->layout_in_order_of(*g);
+  if (is_negated(weight)) layout.clear();
+  return layout;
+}
+
 bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, StateDType state_dtype) {
   const ParkedGradient* parked = nullptr;
   auto g = reader_.read(entry.grad);
@@ -99,14 +109,9 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
   }
   const auto w = reader_.read(entry.weight);
   if (!w || !g || !g->is_dense()) return false;
-  const auto device = w->device();
   // The state is laid out like the gradient, and so is the weight unless it is non-contiguous.
-  std::vector<Dimension> layout;
-  if (!w->has_layout_of(*g)) {
-    if (!takes_strided_ || device != Location::kHost || parked != nullptr) return false;
-    layout = w->layout_in_order_of(*g);
-    if (layout.empty()) return false;
-  }
+  const bool is_strided = !w->has_layout_of(*g);
+  const auto device = w->device();
   const auto weight_dtype = w->float_dtype();
   const auto grad_dtype = g->float_dtype();
   if (!device || g->device() != (parked != nullptr ? Location::kHost : device) || !weight_dtype ||
@@ -153,10 +158,13 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
   if (!is_count) return false;
   update.step = static_cast<std::int64_t>(steps) + 1;
 
-  const bool is_single = spans.count == 1 && parked == nullptr;
-  if (is_single && is_negated(entry.grad)) return false;
-  if ((is_single || !layout.empty()) && is_negated(entry.weight)) return false;
-  if (!layout.empty()) update.weight_layout = layouts_.emplace_back(std::move(layout));
+  // These may call Python code, after which the views are no longer valid.
+  if (spans.count == 1 && parked == nullptr && (is_negated(entry.grad) || is_negated(entry.weight)))
+    return false;
+  if (is_strided) {
+    update.weight_layout = layouts_.emplace_back(strided_layout(entry.weight, entry.grad));
+    if (update.weight_layout.empty()) return false;
+  }
 
   updates_.push_back(update);
   counters_.push_back(counter);

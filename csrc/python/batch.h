@@ -32,6 +32,10 @@ class Batch {
   std::vector<std::size_t> add(const pybind11::list& weights, const pybind11::list& grads,
                                const pybind11::list& states, const Options& options, bool amsgrad,
                                StateDType state_dtype);
+  /// Whether `weight` is non-contiguous, and add() would take it as it is beside this gradient.
+  bool takes_as_strided(pybind11::handle weight, pybind11::handle grad) {
+    return !strided_layout(weight, grad).empty();
+  }
 
   /// Steps every tensor without the GIL, then calls advance().
   Seconds run(Engine& engine, double grad_multiplier);
@@ -70,6 +74,8 @@ class Batch {
 
   [[nodiscard]] static Entry look_up(pybind11::handle weight, pybind11::handle grad,
                                      pybind11::handle state, StateDType state_dtype);
+  /// Empty unless takes_as_strided().
+  std::vector<Dimension> strided_layout(pybind11::handle weight, pybind11::handle grad);
   bool read(const Entry& entry, const Options& options, bool amsgrad, StateDType state_dtype);
 
   bool takes_strided_;

@@ -72,6 +72,7 @@ void bind_engine(py::module_& module) {
   py::class_<Batch>(module, "Batch")
       .def(py::init<bool>(), "takes_strided"_a = false)
       .def("add", &Batch::add)
+      .def("takes_as_strided", &Batch::takes_as_strided)
       .def("run", &Batch::run)
       .def("run_piece", &Batch::run_piece)
       .def("submit", &Batch::submit)
@@ -81,7 +82,6 @@ void bind_engine(py::module_& module) {
       .def("grads", &Batch::grads)
       .def_property_readonly("elements", &Batch::elements);
 
-  module.attr("MOST_DIMENSIONS") = kMostDimensions;
   module.attr("RING_BYTES") = kRingSlots * EngineConfig().slot_bytes;
   module.attr("SCALE_ELEMENTS") = kScaleElements;
   module.def("convert_int8", &convert_int8);

@@ -3,7 +3,6 @@ from typing import Any
 
 from torch import Tensor
 
-MOST_DIMENSIONS: int
 RING_BYTES: int
 SCALE_ELEMENTS: int
 
@@ -95,6 +94,7 @@ class Batch:
         state_dtype: StateDType,
         /,
     ) -> list[int]: ...
+    def takes_as_strided(self, weight: Tensor, grad: object, /) -> bool: ...
     def run(self, engine: Engine, grad_multiplier: float, /) -> tuple[float, ...]: ...
     def run_piece(
         self,

@@ -195,22 +195,17 @@ class Step:
             for i in work.add_to(self._batch):
                 yield work, i
 
-    def _stays_in_place(self, weight: Tensor) -> bool:
-        """Whether the engine updates this weight where it is, even if it is non-contiguous."""
-        can_walk = weight.is_cpu and weight.dim() <= _core.MOST_DIMENSIONS and not weight.is_neg()
-        return can_walk and self._overlap is None
-
     def _prepare(self, pool: Pool, int_steps: bool) -> None:
         placements = []
         for work, i in self._unfit:
             param = work.params[i]
             strides = _tensors.dense_strides(work.weights[i])
-            if not self._stays_in_place(work.weights[i]):
-                work.weights[i] = _tensors.restrided(work.weights[i], strides)
             if isinstance(grad := work.grads[i], _core.ParkedGradient):
                 work.grads[i] = _core.ParkedGradient(_tensors.restrided(grad.tensor, strides))
             else:
                 work.grads[i] = _tensors.restrided(grad, strides)
+            if not self._batch.takes_as_strided(work.weights[i], work.grads[i]):
+                work.weights[i] = _tensors.restrided(work.weights[i], strides)
             # A draft, so that a failed allocation leaves the optimizer as it was.
             draft = work.states[i] = _moments.recoded(work.states[i] or {}, param, work.state_dtype)
             draft["step"] = _state.counter(draft.get("step", 0), int_steps, param)
