@@ -35,7 +35,9 @@ class StepTimes:
         return {"total": self.total, **parts, "other": self.total - sum(parts.values())}
 
 
-is_profiling = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
+def is_profiling() -> bool:
+    # torch keeps this flag for checks that must not pay for a call into its library.
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def profiled(name: str, function: _Function) -> _Function:

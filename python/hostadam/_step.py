@@ -88,7 +88,7 @@ class _GroupWork:
 class ReadyStep:
     """The usual step, which native code has read whole from the groups and the state.
 
-    It makes the same update as `Step`, at half the cost when the caches are cold.
+    It makes the same update as `Step`, at little more than half the fixed cost.
     """
 
     is_torn = False
