@@ -101,6 +101,10 @@ def global_norm(
     # Also for those without a gradient here, so that no rank waits for one that has raised.
     all_params = list(all_params)
     copies = {id(param): ranks.copies(param) for param in all_params}
+    if group_setting == "replicated" and set(copies.values()) <= {len(ranks.members)}:
+        # Every rank has the whole gradient. A collective would also hang under DDP's join(), where
+        # a rank that has run out of data no longer steps.
+        return math.sqrt(math.fsum(squares))
     mine = math.fsum(square / copies[id(p)] for p, square in zip(params, squares, strict=True))
     return math.sqrt(math.fsum(ranks.gather(mine, all_params)))
 

@@ -1,6 +1,7 @@
 """DDP, ZeroRedundancyOptimizer, FSDP1, FSDP2 and torch.distributed.checkpoint."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -108,8 +109,10 @@ def test_all_ranks_skip_when_one_has_a_bad_gradient(name):
     module, optimizer = start(name)
     toys.train(module, optimizer, range(2))
     before = toys.moments(optimizer)
-    toys.loss_at(module, 2).backward()
-    if dist.get_rank() == dist.get_world_size() - 1:
+    is_bad = dist.get_rank() == dist.get_world_size() - 1
+    # Replicas hold the same gradients, so DDP's bad one must come before its all-reduce.
+    (toys.loss_at(module, 2) * (torch.nan if is_bad and name == "ddp" else 1)).backward()
+    if is_bad and name != "ddp":
         hostadam._shards.local(next(module.parameters()).grad).view(-1)[-1] = float("nan")
     with pytest.warns(RuntimeWarning, match="skipped a step"):
         optimizer.step()
@@ -119,7 +122,7 @@ def test_all_ranks_skip_when_one_has_a_bad_gradient(name):
 def test_the_norm_crosses_the_ranks_on_the_parameters_own_device():
     if dist.get_world_size() == 1:
         pytest.skip("needs two ranks")
-    module, optimizer = start("ddp")
+    module, optimizer = start("fsdp2")
     toys.loss_at(module, 0).backward()
     other = 1 - torch.cuda.current_device()
     allocations = torch.cuda.memory_stats(other).get("allocation.all.allocated")
@@ -127,6 +130,19 @@ def test_the_norm_crosses_the_ranks_on_the_parameters_own_device():
         optimizer.step()
     assert torch.cuda.memory_stats(other).get("allocation.all.allocated") == allocations
     assert optimizer.grad_norm == pytest.approx(unsharded(torch.float32, 1)[1], rel=1e-5)
+
+
+def test_clipping_replicas_with_uneven_inputs():
+    def run(clips_by_itself):
+        module, optimizer = start("ddp")
+        optimizer.max_grad_norm = LIMIT if clips_by_itself else None
+        clip = functools.partial(torch.nn.utils.clip_grad_norm_, list(module.parameters()), LIMIT)
+        with module.join():
+            steps = range(2 + dist.get_rank())
+            toys.train(module, optimizer, steps, clip=None if clips_by_itself else clip)
+        return toys.moments(optimizer)
+
+    assert_near(run(True), run(False))
 
 
 def test_a_named_group_and_no_group():
