@@ -178,3 +178,21 @@ def test_accelerate_alone_resumes_on_the_host(folder):
     assert all(state["exp_avg"].is_cpu for state in optimizer.state.values())
     assert_same(toys.train(module, optimizer, range(2, 4), torch.bfloat16), expected[0])
     assert_same(toys.moments(optimizer), expected[1])
+
+
+def test_our_attributes_work_through_accelerates_wrapper():
+    module = toys.model()
+    bare = hostadam.AdamW(module.parameters(), grad_norm_group="replicated")
+    theirs = torch.optim.AdamW(module.parameters())
+    module, wrapper, other = Accelerator().prepare(module, bare, theirs)
+    wrapper.max_grad_norm = 0.5
+    wrapper.overlap(module)
+    toys.train(module, wrapper, range(1))
+    wrapper.synchronize()
+    assert bare.max_grad_norm == 0.5 < wrapper.grad_norm
+    assert (wrapper.updated_elements, wrapper.skipped_steps) == (toys.PARAMETERS, 0)
+    assert wrapper.stats()["overlap"] is not None
+
+    assert not hasattr(other, "max_grad_norm")
+    other.max_grad_norm = 2.0
+    assert (other.max_grad_norm, hasattr(theirs, "max_grad_norm")) == (2.0, False)

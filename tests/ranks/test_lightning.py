@@ -151,6 +151,15 @@ def test_the_command_line_takes_a_class_path(monkeypatch):
     assert_near(toys.moments(ours), toys.moments(stock))
 
 
+def test_our_attributes_work_through_lightnings_wrapper():
+    module = toys.model()
+    bare = hostadam.AdamW(module.parameters(), grad_norm_group="replicated")
+    wrapper = lightning.pytorch.core.optimizer.LightningOptimizer(bare)
+    wrapper.max_grad_norm = 0.5
+    toys.train(module, bare, range(1))
+    assert bare.max_grad_norm == 0.5 < wrapper.grad_norm
+
+
 def test_the_lora_example(monkeypatch):
     from deepspeed.ops.adam import FusedAdam
 

@@ -5,14 +5,40 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.optim import Optimizer
 
 from hostadam._integrations import adoption, distributed_checkpoint
 from hostadam._integrations.deepspeed_engine import takeover
 from hostadam._integrations.patching import Function, around, ours, wrapped
 from hostadam._optimizer import Adam
 
+# What hostadam's optimizers have beyond torch's.
+_OWN_ATTRIBUTES = [name for name in vars(Adam) if name[0] != "_" and not hasattr(Optimizer, name)]
+
+
+def _forwarded(name: str) -> property:
+    """An attribute of Accelerate's wrapper that is its optimizer's, if that is one of ours."""
+
+    def get(wrapper: Any) -> Any:
+        if (optimizer := ours(wrapper)) is not None:
+            return getattr(optimizer, name)
+        if name not in vars(wrapper):
+            raise AttributeError(f"{type(wrapper).__name__!r} object has no attribute {name!r}")
+        return vars(wrapper)[name]
+
+    def assign(wrapper: Any, value: Any) -> None:
+        if (optimizer := ours(wrapper)) is not None:
+            setattr(optimizer, name, value)
+        else:
+            vars(wrapper)[name] = value
+
+    return property(get, assign)
+
 
 def patch_accelerate(module: ModuleType) -> None:
+    for name in _OWN_ATTRIBUTES:
+        setattr(module.AcceleratedOptimizer, name, _forwarded(name))
+
     @around(module, "map_pytorch_optim_to_deepspeed")
     def keep_the_optimizer(substitute: Function, optimizer: Any) -> Any:
         """Under ZeRO offload, Accelerate builds a DeepSpeedCPUAdam in place of any optimizer."""
