@@ -75,9 +75,10 @@ class Runtime:
         return None if self._overlap is None or self._overlap.is_closed else self._overlap
 
     def replace_overlap(self, make: Callable[[], Overlap] | None) -> None:
-        if (old := self.overlap) is not None:
+        if (old := self._overlap) is not None:
             try:
-                old.close()
+                if not old.is_closed:
+                    old.close()
             finally:
                 self.failure = self.failure or old.background.failure
         self._overlap = None if make is None else make()
@@ -129,8 +130,9 @@ class Runtime:
             self.overlap.check_none_early("the state was read between backward and step()")
 
     def _check_no_failure(self) -> None:
-        if self.overlap is not None:
-            self.failure = self.failure or self.overlap.background.failure
+        # A failure still counts after another optimizer has closed this one's overlap.
+        if self._overlap is not None:
+            self.failure = self.failure or self._overlap.background.failure
         if self.failure is not None:
             raise RuntimeError(
                 f"hostadam: weights and state no longer match, because {self.failure}; "
@@ -230,8 +232,8 @@ class Runtime:
         freed = _stats.host_bytes(state, 0, 0)["total"]
         blocks = self.pool.reserve(loaded.placements, freed, alone=True)
         self.failure = "loading a state dict was interrupted"
-        if self.overlap is not None:
-            self.overlap.abandon_step()
+        if self._overlap is not None:
+            self._overlap.abandon_step()
         self.loans = Loans() if self.state_is_viewed else loaded.loans
         state.clear()
         state.update(loaded.state)

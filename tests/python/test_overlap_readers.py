@@ -217,7 +217,8 @@ def test_generate_and_weight_averaging():
     assert_same_bits(run(True), run(False))
 
 
-def test_a_background_error_surfaces_at_the_next_wait_and_blocks_steps(simulator):
+@pytest.mark.parametrize("is_taken_over", [False, True])
+def test_a_background_error_surfaces_at_the_next_wait_and_blocks_steps(simulator, is_taken_over):
     pair = Pair(nn.Module.cuda, model=Awkward())
     pair.train(batches(2))
     pair.backward(1)
@@ -226,6 +227,9 @@ def test_a_background_error_surfaces_at_the_next_wait_and_blocks_steps(simulator
     pair.ours.step()
     with pytest.raises(RuntimeError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         pair.model(0)
+    if is_taken_over:
+        hostadam.AdamW(pair.model.parameters()).overlap(pair.model)
+        pair.model.zero_grad()
     for use in (pair.ours.step, pair.ours.state_dict, pair.ours.synchronize):
         with pytest.raises(RuntimeError, match="load a checkpoint of both"):
             use()
