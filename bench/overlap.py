@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 import hostadam
 import workloads
+from hostadam._overlap.schedule import Overlap
 
 LINK_GB_PER_S = 25.0
 ITERATIONS = 3
@@ -146,7 +147,7 @@ def hook_microseconds(micro_batches: int | None) -> float:
         model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=24, **sizes))
         optimizer = hostadam.AdamW(model.parameters(), num_threads=1)
         optimizer.overlap(model if overlaps else None, micro_batches=micro_batches)
-        if (overlap := optimizer._runtime.overlap) is not None:
+        if isinstance(overlap := optimizer._runner.executor, Overlap):
             overlap.guard._background = StillUpdating(overlap.background)  # type: ignore[assignment]
         return functools.partial(iterate, model, optimizer)
 

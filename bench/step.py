@@ -24,11 +24,12 @@ import hostadam
 import peers
 import workloads
 from checking import STATE_ERRORS, Checker
-from hostadam import _core, _moments
+from hostadam import _core, _options
+from hostadam._state import schema
 
 THREADS = _core.Engine(0).num_threads
 LEAST_TRAFFIC_FOR_CEILING = 100e6
-FORMATS = tuple(_moments.DTYPES)
+FORMATS = _options.STATE_DTYPES
 # The contenders of the second table, by their columns.
 OTHERS = FOLDED, REFLOW, FIRST_PASS = "folded", "Reflow", "its first pass"
 
@@ -98,11 +99,16 @@ def ceiling(threads: int) -> Callable[[], float]:
 def bytes_per_parameter(case: Case, state_dtype: str) -> float:
     """Read plus written, by count."""
     own: float = {torch.float32: 28, torch.bfloat16: 26, torch.float16: 30}[case.dtype]
-    own -= 2 * (8 - _moments.BYTES_PER_ELEMENT[state_dtype])
+    own -= 2 * (8 - schema.bytes_per_element(state_dtype))
     return own + 8 * case.amsgrad + (case.max_norm is not None) * case.dtype.itemsize
 
 
 Contenders = dict[str, Callable[[], object]]
+
+
+def _with_float_moments(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Reading int8 moments converts them until the next step, which the warm-up then takes."""
+    return {key: state[key] for key in (*schema.TORCH_KEYS, *state) if key in state}
 
 
 def checked_optimizer(checker: Checker, case: Case, state_dtype: str) -> hostadam.AdamW:
@@ -115,7 +121,7 @@ def checked_optimizer(checker: Checker, case: Case, state_dtype: str) -> hostada
         **peers.SETTINGS,
     )
     checker.run(ours.step, checker.params)
-    states = (_moments.recoded(ours.state[p], p, "float32") for p in checker.params)
+    states = (_with_float_moments(ours.state[p]) for p in checker.params)
     checker.check(f"hostadam with {state_dtype} state", states, *STATE_ERRORS[state_dtype])
     return ours
 
@@ -177,7 +183,7 @@ def measure(title: str, rounds: int) -> dict[str, Result]:
 
     def after(name: str) -> None:
         if name in ours:
-            seconds = ours[name]._runtime.times.report()
+            seconds = ours[name]._runner.times.report()
             engine_seconds[name].append(seconds["update"] + seconds["norm"])
 
     elements = sum(map(math.prod, case.shapes))

@@ -57,7 +57,7 @@ endif()
 if(SKBUILD)
   pybind11_add_module(_core NO_EXTRAS
     python/background.cpp python/batch.cpp python/module.cpp python/ready_step.cpp
-    python/tensor_view.cpp)
+    python/state_arrays.cpp python/tensor_view.cpp)
   target_include_directories(_core PRIVATE .)
   target_link_libraries(_core PRIVATE hostadam_core dlpack_headers)
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

@@ -26,7 +26,8 @@ void validate(const TensorUpdate& tensor) {
   const Parked& parked = tensor.parked;
   if (spans.count == 0) return;
   const bool is_plain = tensor.action == Action::Update && parked.data == nullptr;
-  require((is_plain && tensor.location.device == Location::kHost) ||
+  const bool is_on_host = tensor.location.device == Location::kHost || spans.copy != nullptr;
+  require((is_plain && is_on_host) ||
               (spans.copy == nullptr && spans.new_weight == nullptr && !spans.clear_grad),
           "copy, new_weight and clear_grad are for plain updates of tensors on the host");
   if (!tensor.weight_layout.empty()) {

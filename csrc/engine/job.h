@@ -12,12 +12,20 @@ namespace hostadam {
 
 /// A validated action on one tensor.
 struct Job {
-  /// What has to cross the link, if the tensor is on a device.
+  /// These three say what has to be copied down or up, if the location is a device.
   [[nodiscard]] bool reads_weight() const {
-    return tensor.action == Action::Update || tensor.action == Action::UpdateEarly;
+    return !has_copy() && (tensor.action == Action::Update || tensor.action == Action::UpdateEarly);
   }
-  [[nodiscard]] bool reads_grad() const { return parks() || tensor.parked.data == nullptr; }
+  [[nodiscard]] bool reads_grad() const {
+    return !has_copy() && (parks() || tensor.parked.data == nullptr);
+  }
   [[nodiscard]] bool writes_weight() const { return !parks(); }
+
+  /// With a copy, that takes the weight's place on the device.
+  [[nodiscard]] bool has_copy() const { return tensor.spans.copy != nullptr; }
+  [[nodiscard]] DType device_weight_dtype() const {
+    return has_copy() ? tensor.spans.copy_dtype : tensor.spans.weight_dtype;
+  }
 
   [[nodiscard]] bool parks() const {
     return tensor.action == Action::Park || tensor.action == Action::UpdateEarly;

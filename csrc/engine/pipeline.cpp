@@ -21,7 +21,7 @@ struct SlotLayout {
     for (const Job* job : list.jobs) {
       const Spans& spans = job->tensor.spans;
       if (job->reads_weight() || job->writes_weight()) {
-        weight_bytes = std::max(weight_bytes, element_bytes(spans.weight_dtype));
+        weight_bytes = std::max(weight_bytes, element_bytes(job->device_weight_dtype()));
       }
       if (job->reads_grad()) grad_bytes = std::max(grad_bytes, element_bytes(spans.grad_dtype));
     }
@@ -75,7 +75,7 @@ struct Pipeline::Chunk {
       visit(Staged{.job = job,
                    .offset = piece.offset,
                    .on_device = spans.slice(piece.offset, piece.count),
-                   .weight = slot + place(layout.weight_bytes, spans.weight_dtype),
+                   .weight = slot + place(layout.weight_bytes, job.device_weight_dtype()),
                    .grad = grads + place(layout.grad_bytes, spans.grad_dtype)});
     });
   }
@@ -89,7 +89,8 @@ struct Pipeline::Chunk {
             {.host = host, .device = device, .size_bytes = spans.count * element_bytes(dtype)});
       };
       if (down ? staged.job.reads_weight() : staged.job.writes_weight()) {
-        add(staged.weight, spans.weight, spans.weight_dtype);
+        add(staged.weight, staged.job.has_copy() ? spans.copy : spans.weight,
+            staged.job.device_weight_dtype());
       }
       if (down && staged.job.reads_grad()) add(staged.grad, spans.grad, spans.grad_dtype);
     });
@@ -99,8 +100,12 @@ struct Pipeline::Chunk {
   void update(const Kernel& kernel, std::size_t first, std::size_t last) const {
     for_each_staged(first, last, [&](const Staged& staged) {
       Spans spans = staged.on_device;
-      spans.weight = staged.weight;
-      spans.grad = staged.grad;
+      if (staged.job.has_copy()) {
+        spans.copy = staged.weight;
+      } else {
+        spans.weight = staged.weight;
+        spans.grad = staged.grad;
+      }
       staged.job.perform(kernel, spans, staged.offset);
     });
   }

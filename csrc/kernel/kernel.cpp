@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <type_traits>
 
+#include "hostadam/state.h"
 #include "kernel/float_mode.h"
 #include "kernel/instruction_set.h"
 
@@ -13,7 +14,8 @@ namespace hostadam {
 namespace {
 
 using PaddedBlock = std::array<float, kBlockElements>;
-constexpr std::size_t kMostArrays = 8;
+/// Beside the state, Spans has a weight, a new weight, a gradient and a copy.
+constexpr std::size_t kMostArrays = kMostStateArrays + 4;
 /// A gradient is cleared in runs this short, while it is still in L1.
 constexpr std::size_t kClearElements = 256;
 
@@ -34,8 +36,7 @@ void for_each_array(Spans& spans, std::size_t count, const Visit& visit) {
   if_present(spans.grad, count * element_bytes(spans.grad_dtype));
   if_present(spans.exp_avg, count * element_bytes(spans.state_dtype));
   if_present(spans.exp_avg_sq, count * element_bytes(spans.state_dtype));
-  if_present(spans.moment_scales,
-             (count + kScaleElements - 1) / kScaleElements * 2 * sizeof(std::int16_t));
+  if_present(spans.moment_scales, blocks_in(count) * 2 * sizeof(std::int16_t));
   if_present(spans.max_exp_avg_sq, count * sizeof(float));
   if_present(spans.remainder, count * sizeof(std::int16_t));
   if_present(spans.master, count * sizeof(float));

@@ -43,7 +43,7 @@ std::string name_of(std::size_t group, std::size_t position) {
   return c10::str("parameter ", position, " of group ", group);
 }
 
-/// The parameter itself, or a copy with no gaps.
+/// The parameter itself, or a contiguous copy of it.
 at::Tensor dense(const at::Tensor& param) {
   return param.is_non_overlapping_and_dense() ? param : param.clone();
 }

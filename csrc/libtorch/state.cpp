@@ -1,60 +1,67 @@
 #include "libtorch/state.h"
 
 #include <algorithm>
-#include <array>
-#include <string_view>
 #include <utility>
 
 #include "hostadam/pool.h"
+#include "hostadam/state.h"
 
 namespace hostadam::libtorch {
 namespace {
 
-constexpr std::string_view kScales = "moment_scales";
-
-/// One state tensor: its key, its dtype, and where the kernel wants its address.
+/// One state tensor: its field of the schema, and its dtype in one format.
 struct Array {
-  std::string_view key;
+  const StateField* field;
   at::ScalarType dtype;
-  void (*bind)(Spans&, void*);
+
+  [[nodiscard]] std::string_view key() const { return field->key; }
 };
 
-template <auto member>
-void set(Spans& spans, void* data) {
-  spans.*member = static_cast<std::remove_reference_t<decltype(spans.*member)>>(data);
+/// It has room for every field, so that a step allocates nothing for them.
+using Arrays = c10::SmallVector<Array, kStateFields.size()>;
+
+at::ScalarType scalar_type(Element element) {
+  if (element == Element::Int8) return at::kChar;
+  if (element == Element::Int16) return at::kShort;
+  return element == Element::BFloat16 ? at::kBFloat16 : at::kFloat;
 }
 
-/// At most five, so that a step allocates nothing for them.
-using Arrays = c10::SmallVector<Array, 5>;
-
-Arrays moment_arrays(StateDType dtype) {
-  if (dtype == StateDType::Int8) {
-    return {{"exp_avg_int8", at::kChar, set<&Spans::exp_avg>},
-            {"exp_avg_sq_int8", at::kChar, set<&Spans::exp_avg_sq>},
-            {kScales, at::kShort, set<&Spans::moment_scales>}};
-  }
-  const at::ScalarType wide = dtype == StateDType::Float32 ? at::kFloat : at::kBFloat16;
-  return {{"exp_avg", wide, set<&Spans::exp_avg>}, {"exp_avg_sq", wide, set<&Spans::exp_avg_sq>}};
-}
-
-Arrays arrays_for(const at::Tensor& weight, StateDType dtype, bool amsgrad) {
-  Arrays arrays = moment_arrays(dtype);
-  if (amsgrad) arrays.push_back({"max_exp_avg_sq", at::kFloat, set<&Spans::max_exp_avg_sq>});
-  if (weight.scalar_type() == at::kBFloat16) {
-    arrays.push_back({"remainder", at::kShort, set<&Spans::remainder>});
-  } else if (weight.scalar_type() == at::kHalf) {
-    arrays.push_back({"master", at::kFloat, set<&Spans::master>});
+Arrays arrays_of(const StateFormat& format) {
+  Arrays arrays;
+  for (const StateField& field : kStateFields) {
+    const Element element = field.element_in(format);
+    if (element != Element::None) arrays.push_back({&field, scalar_type(element)});
   }
   return arrays;
 }
 
+Arrays moment_arrays(StateDType dtype) { return arrays_of({.state_dtype = dtype}); }
+
+bool has_array(const ParamState* state, Use use) {
+  return state != nullptr && std::ranges::any_of(kStateFields, [&](const StateField& field) {
+           return field.use == use && state->arrays.contains(field.key);
+         });
+}
+
+Arrays arrays_for(const at::Tensor& weight, StateDType dtype, bool amsgrad) {
+  return arrays_of({.weight_dtype = dtype_of(weight).value_or(DType::Float32),
+                    .state_dtype = dtype,
+                    .amsgrad = amsgrad});
+}
+
+/// Returns the codes of the first moment, or null if the moments are floats.
+const at::Tensor* int8_codes(const ParamState& state) {
+  const auto found = state.arrays.find(moment_arrays(StateDType::Int8).front().key());
+  return found == state.arrays.end() ? nullptr : &found->second;
+}
+
 struct Layout {
-  Layout(std::string_view key, const at::Tensor& weight)
+  Layout(const StateField& field, const at::Tensor& weight)
       : sizes(weight.sizes()), strides(weight.strides()) {
-    if (key != kScales) return;
-    constexpr auto kBlock = static_cast<std::int64_t>(kScaleElements);
-    sizes = {(weight.numel() + kBlock - 1) / kBlock, 2};
-    strides = {2, 1};
+    if (field.values_per_block == 0) return;
+    const auto width = static_cast<std::int64_t>(field.values_per_block);
+    sizes = {static_cast<std::int64_t>(blocks_in(static_cast<std::size_t>(weight.numel()))), width};
+    strides = {width, 1};
   }
 
   at::DimVector sizes;
@@ -64,13 +71,13 @@ struct Layout {
 bool bind_all(Spans& spans, const Arrays& arrays, const ParamState& state,
               const at::Tensor& weight) {
   return std::ranges::all_of(arrays, [&](const Array& array) {
-    const auto found = state.arrays.find(array.key);
+    const auto found = state.arrays.find(array.key());
     if (found == state.arrays.end() || !found->second.defined()) return false;
     const at::Tensor& value = found->second;
-    const Layout layout(array.key, weight);
+    const Layout layout(*array.field, weight);
     const bool fits = value.is_cpu() && value.scalar_type() == array.dtype &&
                       value.sizes().equals(layout.sizes) && value.strides().equals(layout.strides);
-    if (fits) array.bind(spans, value.data_ptr());
+    if (fits) array.field->bind(spans, value.data_ptr());
     return fits;
   });
 }
@@ -78,21 +85,26 @@ bool bind_all(Spans& spans, const Arrays& arrays, const ParamState& state,
 void check_source(const Wanted& wanted) {
   const ParamState& source = *wanted.source;
   TORCH_CHECK(source.step >= 0, "hostadam: the step of ", wanted.name, " is ", source.step);
-  const bool int8 = source.arrays.contains(kScales);
+  const bool int8 = int8_codes(source) != nullptr;
   for (const Array& array : moment_arrays(int8 ? StateDType::Int8 : StateDType::Float32)) {
-    TORCH_CHECK(source.arrays.contains(array.key), "hostadam: the state of ", wanted.name,
-                " lacks ", array.key);
+    TORCH_CHECK(source.arrays.contains(array.key()), "hostadam: the state of ", wanted.name,
+                " lacks ", array.key());
   }
-  for (const auto& [key, value] : source.arrays) {
-    const Layout layout(key, wanted.weight);
-    TORCH_CHECK(value.defined() && value.sizes().equals(layout.sizes), "hostadam: the ", key,
+  // This format has every array of integers. Floats of any width can be converted.
+  constexpr StateFormat kIntegers{.weight_dtype = DType::BFloat16, .state_dtype = StateDType::Int8};
+  for (const StateField& field : kStateFields) {
+    const auto found = source.arrays.find(field.key);
+    if (found == source.arrays.end()) continue;
+    const at::Tensor& value = found->second;
+    const Layout layout(field, wanted.weight);
+    TORCH_CHECK(value.defined() && value.sizes().equals(layout.sizes), "hostadam: the ", field.key,
                 " of ", wanted.name, " has shape ", value.sizes(), ", not ",
                 at::IntArrayRef(layout.sizes));
-    const bool is_short = key == kScales || key == "remainder";
-    const bool fits = is_short                 ? value.scalar_type() == at::kShort
-                      : key.ends_with("_int8") ? value.scalar_type() == at::kChar
-                                               : value.is_floating_point();
-    TORCH_CHECK(fits, "hostadam: the ", key, " of ", wanted.name, " has dtype ", value.dtype());
+    const Element integer = field.element_in(kIntegers);
+    const bool fits = integer == Element::None ? value.is_floating_point()
+                                               : value.scalar_type() == scalar_type(integer);
+    TORCH_CHECK(fits, "hostadam: the ", field.key, " of ", wanted.name, " has dtype ",
+                value.dtype());
   }
 }
 
@@ -111,7 +123,7 @@ void convert(const ParamState& from, StateDType from_dtype, const ParamState& to
 ParamState fp32_moments_like(const at::Tensor& like) {
   ParamState wide;
   for (const Array& array : moment_arrays(StateDType::Float32)) {
-    wide.arrays.emplace(array.key, at::empty_strided(like.sizes(), like.strides(), at::kFloat));
+    wide.arrays.emplace(array.key(), at::empty_strided(like.sizes(), like.strides(), at::kFloat));
   }
   return wide;
 }
@@ -128,11 +140,10 @@ void fill(const ParamState& state, StateDType dtype, const ParamState& source,
   copy_shared_keys(source, state);
   const bool to_int8 = dtype == StateDType::Int8;
   ParamState floats = source;
-  if (source.arrays.contains(kScales)) {
-    const at::Tensor& codes = source.arrays.at("exp_avg_int8");
-    if (to_int8 && codes.strides() == weight.strides()) return;
-    floats = fp32_moments_like(codes);
-    convert(source, StateDType::Int8, floats, StateDType::Float32, codes);
+  if (const at::Tensor* codes = int8_codes(source)) {
+    if (to_int8 && codes->strides() == weight.strides()) return;
+    floats = fp32_moments_like(*codes);
+    convert(source, StateDType::Int8, floats, StateDType::Float32, *codes);
     copy_shared_keys(floats, state);
   }
   if (!to_int8) return;
@@ -160,10 +171,10 @@ std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, StateDTyp
   std::vector<std::size_t> sizes_bytes;
   for (const Wanted& one : wanted) {
     if (one.source != nullptr) check_source(one);
-    const bool had_max = one.source != nullptr && one.source->arrays.contains("max_exp_avg_sq");
+    const bool had_max = has_array(one.source, Use::Amsgrad);
     arrays.push_back(arrays_for(one.weight, state_dtype, one.amsgrad || had_max));
     for (const Array& array : arrays.back()) {
-      const auto count = c10::multiply_integers(Layout(array.key, one.weight).sizes);
+      const auto count = c10::multiply_integers(Layout(*array.field, one.weight).sizes);
       sizes_bytes.push_back(static_cast<std::size_t>(count) * c10::elementSize(array.dtype));
     }
   }
@@ -179,11 +190,11 @@ std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, StateDTyp
   auto block = blocks.begin();
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     for (const Array& array : arrays[i]) {
-      const Layout layout(array.key, wanted[i].weight);
+      const Layout layout(*array.field, wanted[i].weight);
       const auto owner = std::make_shared<Block>(std::move(*block++));
-      states[i].arrays.emplace(array.key, at::from_blob(
-                                              owner->bytes().data(), layout.sizes, layout.strides,
-                                              [owner](void*) {}, at::TensorOptions(array.dtype)));
+      states[i].arrays.emplace(array.key(), at::from_blob(
+                                                owner->bytes().data(), layout.sizes, layout.strides,
+                                                [owner](void*) {}, at::TensorOptions(array.dtype)));
     }
     if (wanted[i].source == nullptr) continue;
     states[i].step = wanted[i].source->step;

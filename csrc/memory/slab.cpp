@@ -12,6 +12,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <system_error>
 
@@ -48,19 +49,50 @@ void reserve(std::byte* start, std::size_t size) {  // NOLINT(misc-no-recursion)
   reserve(start + half, size - half);
 }
 
+/// The starts of the slabs that this thread's next child is to inherit.
+thread_local std::set<std::byte*> to_inherit;  // NOLINT(*-avoid-non-const-global-variables)
+
+void before_fork() {
+  SlabList& list = slab_list();
+  list.mutex.lock();
+  std::erase_if(to_inherit, [&](std::byte* start) {
+    const auto slab = list.size_by_start.find(start);
+    return slab == list.size_by_start.end() || madvise(start, slab->second, MADV_DOFORK) != 0;
+  });
+}
+
+void after_fork() {
+  SlabList& list = slab_list();
+  for (std::byte* start : to_inherit) madvise(start, list.size_by_start.at(start), MADV_DONTFORK);
+  to_inherit.clear();
+  list.mutex.unlock();
+}
+
 // MADV_DONTFORK leaves holes in the child. Its next mmap would fill one, and a state tensor would
 // then read that memory as its own.
-void reserve_slabs_in_child() {
-  SlabList& list = slab_list();
-  for (const auto& [start, size] : list.size_by_start) reserve(start, size);
-  list.size_by_start.clear();
-  list.mutex.unlock();
+void after_fork_in_child() {
+  std::erase_if(slab_list().size_by_start, [](const auto& slab) {
+    if (to_inherit.contains(slab.first)) return false;
+    reserve(slab.first, slab.second);
+    return true;
+  });
+  after_fork();
 }
 
 // Registered at load, since a child runs its handlers in the order of registration.
 [[gnu::constructor]] void install_fork_handlers() {
-  pthread_atfork([] { slab_list().mutex.lock(); }, [] { slab_list().mutex.unlock(); },
-                 reserve_slabs_in_child);
+  pthread_atfork(before_fork, after_fork, after_fork_in_child);
+}
+
+/// Returns the start of the slab that holds `address`, or null.
+std::byte* slab_at(const void* address) {
+  const auto* byte = static_cast<const std::byte*>(address);
+  SlabList& list = slab_list();
+  const std::scoped_lock lock(list.mutex);
+  auto slab = list.size_by_start.upper_bound(byte);
+  if (slab == list.size_by_start.begin()) return nullptr;
+  --slab;
+  return std::less<>()(byte, slab->first + slab->second) ? slab->first : nullptr;
 }
 
 [[noreturn]] void throw_refused(const char* call, std::size_t size, int error) {
@@ -132,14 +164,10 @@ void Slab::discard(std::span<std::byte> part) const {
   madvise(part.data() + head, (part.size() - head) / page * page, MADV_DONTNEED);
 }
 
-bool is_pooled(const void* address) {
-  const auto* byte = static_cast<const std::byte*>(address);
-  SlabList& list = slab_list();
-  const std::scoped_lock lock(list.mutex);
-  auto slab = list.size_by_start.upper_bound(byte);
-  if (slab == list.size_by_start.begin()) return false;
-  --slab;
-  return std::less<>()(byte, slab->first + slab->second);
+void inherit_at_next_fork(std::span<const Block* const> blocks) {
+  for (const Block* block : blocks) to_inherit.insert(slab_at(block->bytes().data()));
 }
+
+bool is_pooled(const void* address) { return slab_at(address) != nullptr; }
 
 }  // namespace hostadam

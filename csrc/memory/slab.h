@@ -17,7 +17,7 @@ constexpr T round_up(T value, T multiple) {
 std::size_t page_bytes();
 
 /// One anonymous mapping on huge pages. At fork it is neither copied nor charged again, and the
-/// child faults on any access to it.
+/// child faults on any access to it, unless inherit_at_next_fork() has named it.
 class Slab {
  public:
   /// Throws OutOfMemory.

@@ -11,10 +11,12 @@ namespace py = pybind11;
 
 namespace hostadam::python {
 
-Background::Background(Engine& engine, py::type tensor_type, std::size_t most_bytes_in_flight)
+Background::Background(Engine& engine, py::type tensor_type, std::size_t most_bytes_in_flight,
+                       py::function on_failure)
     : engine_(engine),
       tensor_type_(std::move(tensor_type)),
-      most_bytes_in_flight_(most_bytes_in_flight) {}
+      most_bytes_in_flight_(most_bytes_in_flight),
+      on_failure_(std::move(on_failure)) {}
 
 Background::~Background() {
   try {
@@ -149,8 +151,8 @@ Ticket Background::submit(std::span<const TensorUpdate> tensors, double grad_mul
   try {
     return engine_.submit(tensors, grad_multiplier);
   } catch (const std::exception& error) {
-    if (dynamic_cast<const PartialStep*>(&error) != nullptr) failure = error.what();
     while (!pending_.empty() && pending_.back().ticket == 0) pending_.pop_back();
+    if (dynamic_cast<const PartialStep*>(&error) != nullptr) on_failure_(error.what());
     throw;
   }
 }
@@ -162,7 +164,7 @@ void Background::wait(Ticket ticket, double& seconds) {
       const py::gil_scoped_release release;
       engine_.wait(ticket);
     } catch (const PartialStep& error) {
-      failure = error.what();
+      on_failure_(error.what());
       throw;
     }
     seconds += watch.lap();

@@ -5,9 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <optional>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "hostadam/engine.h"
@@ -34,7 +32,9 @@ class Background {
  public:
   using Owners = std::vector<pybind11::object>;
 
-  Background(Engine& engine, pybind11::type tensor_type, std::size_t most_bytes_in_flight);
+  /// `on_failure` is given the message of each PartialStep before that is thrown.
+  Background(Engine& engine, pybind11::type tensor_type, std::size_t most_bytes_in_flight,
+             pybind11::function on_failure);
   Background(const Background&) = delete;
   Background& operator=(const Background&) = delete;
   ~Background();
@@ -56,8 +56,6 @@ class Background {
   void await_all();
   [[nodiscard]] bool is_updating() const { return engine_.finished() < last_update_; }
 
-  /// Stays set after the exception has been thrown.
-  std::optional<std::string> failure;
   std::size_t peak_bytes_in_flight = 0;
   double seconds_for_weights = 0;
   double seconds_for_gradients = 0;
@@ -85,6 +83,7 @@ class Background {
   Engine& engine_;
   pybind11::type tensor_type_;
   std::size_t most_bytes_in_flight_;
+  pybind11::function on_failure_;
   std::size_t bytes_in_flight_ = 0;
   std::deque<Pending> pending_;
   /// The memory of the last step, by start.

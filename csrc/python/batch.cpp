@@ -12,25 +12,16 @@ namespace {
 /// With many small tensors the time goes to cache misses on the objects that describe them.
 constexpr std::size_t kAhead = 4;
 
-struct StateKeys {
-  PyObject* step = interned("step");
-  PyObject* exp_avg = interned("exp_avg");
-  PyObject* exp_avg_sq = interned("exp_avg_sq");
-  PyObject* exp_avg_int8 = interned("exp_avg_int8");
-  PyObject* exp_avg_sq_int8 = interned("exp_avg_sq_int8");
-  PyObject* scales = interned("moment_scales");
-  PyObject* max_exp_avg_sq = interned("max_exp_avg_sq");
-  PyObject* remainder = interned("remainder");
-  PyObject* master = interned("master");
-};
+/// An fp32 `step` tensor stops counting here, so Python replaces it with an fp64 one.
+constexpr double kMostFloatSteps = 0x1p24;
 
-const StateKeys& keys() {
-  static const StateKeys keys;
-  return keys;
+PyObject* step_key() {
+  static PyObject* const key = interned("step");
+  return key;
 }
 
 /// DLPack drops the bit that marks a lazily negated view. torch makes those only from the imaginary
-/// parts of complex tensors, which have gaps unless there is a single element.
+/// parts of complex tensors, which are non-contiguous unless there is a single element.
 bool is_negated(py::handle tensor) {
   static PyObject* const name = interned("is_neg");
   return tensor.attr(name)().cast<bool>();
@@ -40,54 +31,45 @@ Batch::Seconds as_tuple(const StepSeconds& seconds) {
   return {seconds.waiting, seconds.copy_in, seconds.update, seconds.copy_out};
 }
 
-/// Points `target` at a host tensor of the given type that is laid out like `model`.
-template <class T>
-bool bind(TensorReader& reader, T*& target, py::handle tensor, DLDataTypeCode code, int bits,
-          const TensorView& model) {
-  const auto view = reader.read(tensor);
-  if (!view) return false;
-  target = static_cast<T*>(view->data());
-  return view->has_type(code, bits) && view->device() == Location::kHost &&
-         view->has_layout_of(model);
-}
-
-/// `spans` has its count and its state dtype.
-bool bind_moments(TensorReader& reader, Spans& spans, py::handle first, py::handle second,
-                  py::handle scales, const TensorView& model) {
-  const bool int8 = spans.state_dtype == StateDType::Int8;
-  const DLDataTypeCode wide = spans.state_dtype == StateDType::Float32 ? kDLFloat : kDLBfloat;
-  const DLDataTypeCode code = int8 ? kDLInt : wide;
-  const auto bits = static_cast<int>(8 * element_bytes(spans.state_dtype));
-  if (!bind(reader, spans.exp_avg, first, code, bits, model) ||
-      !bind(reader, spans.exp_avg_sq, second, code, bits, model)) {
-    return false;
-  }
-  if (!int8) return true;
-  const auto view = reader.read(scales);
-  return view && bind(reader, spans.moment_scales, scales, kDLInt, 16, *view) && view->is_dense() &&
-         view->count() == 2 * ((spans.count + kScaleElements - 1) / kScaleElements);
-}
-
 }  // namespace
 
-Batch::Entry Batch::look_up(py::handle weight, py::handle grad, py::handle state,
-                            StateDType state_dtype) {
-  const StateKeys& key = keys();
-  const bool int8 = state_dtype == StateDType::Int8;
-  const auto own = [](py::handle object) { return py::reinterpret_borrow<py::object>(object); };
-  const auto get = [&](PyObject* name) {
-    return own(PyDict_Check(state.ptr()) ? PyDict_GetItem(state.ptr(), name) : nullptr);
-  };
-  return {.state = own(state),
-          .weight = own(weight),
-          .grad = own(grad),
-          .step = get(key.step),
-          .exp_avg = get(int8 ? key.exp_avg_int8 : key.exp_avg),
-          .exp_avg_sq = get(int8 ? key.exp_avg_sq_int8 : key.exp_avg_sq),
-          .scales = int8 ? get(key.scales) : py::object(),
-          .max_exp_avg_sq = get(key.max_exp_avg_sq),
-          .master = get(key.master),
-          .remainder = get(key.remainder)};
+Batch::Entry::Entry(py::object weight_tensor, py::object gradient, py::object state_dict)
+    : weight(std::move(weight_tensor)),
+      grad(std::move(gradient)),
+      state(std::move(state_dict)),
+      step(py::reinterpret_borrow<py::object>(
+          PyDict_Check(state.ptr()) ? PyDict_GetItem(state.ptr(), step_key()) : nullptr)),
+      arrays(state) {}
+
+std::vector<py::object> Batch::Entry::owners() const {
+  std::vector<py::object> found{weight, grad};
+  found.insert(found.end(), arrays.begin(), arrays.end());
+  return found;
+}
+
+void Batch::Entry::prefetch() const {
+  for (const py::handle tensor : {py::handle(weight), py::handle(grad), py::handle(step)}) {
+    prefetch_tensor(tensor);
+  }
+  for (const py::object& tensor : arrays) prefetch_tensor(tensor);
+}
+
+std::optional<double> Batch::read_step(const Entry& entry, Counter& counter) {
+  double steps = -1;
+  if (entry.step && PyLong_CheckExact(entry.step.ptr())) {
+    int overflow = 0;
+    counter = entry.state;
+    steps = static_cast<double>(PyLong_AsLongLongAndOverflow(entry.step.ptr(), &overflow));
+  } else if (const auto view = reader_.read(entry.step);
+             view && view->device() == Location::kHost && view->count() == 1) {
+    if (view->has_type(kDLFloat, 32)) {
+      steps = *counter.emplace<float*>(static_cast<float*>(view->data()));
+      if (steps >= kMostFloatSteps) return std::nullopt;
+    } else if (view->has_type(kDLFloat, 64)) {
+      steps = *counter.emplace<double*>(static_cast<double*>(view->data()));
+    }
+  }
+  return steps >= 0 && steps < 0x1p62 ? std::optional(steps) : std::nullopt;
 }
 
 std::vector<Dimension> Batch::strided_layout(py::handle weight, py::handle grad) {
@@ -133,30 +115,12 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
     spans.grad = nullptr;
   }
   spans.state_dtype = state_dtype;
-  if (!bind_moments(reader_, spans, entry.exp_avg, entry.exp_avg_sq, entry.scales, *g))
-    return false;
-  if (amsgrad && !bind(reader_, spans.max_exp_avg_sq, entry.max_exp_avg_sq, kDLFloat, 32, *g)) {
-    return false;
-  }
-  const bool split = *weight_dtype == DType::BFloat16 && !entry.master;
-  const bool mastered = *weight_dtype != DType::Float32 && !split;
-  if (split && !bind(reader_, spans.remainder, entry.remainder, kDLInt, 16, *g)) return false;
-  if (mastered && !bind(reader_, spans.master, entry.master, kDLFloat, 32, *g)) return false;
+  if (!entry.arrays.bind(reader_, spans, amsgrad, *g)) return false;
 
-  double steps = -1;
-  decltype(counters_)::value_type counter = entry.state;
-  if (entry.step && PyLong_CheckExact(entry.step.ptr())) {
-    int overflow = 0;
-    steps = static_cast<double>(PyLong_AsLongLongAndOverflow(entry.step.ptr(), &overflow));
-  } else if (const auto step = reader_.read(entry.step); step && step->has_type(kDLFloat, 32) &&
-                                                         step->device() == Location::kHost &&
-                                                         step->count() == 1) {
-    counter = static_cast<float*>(step->data());
-    steps = *std::get<float*>(counter);
-  }
-  const bool is_count = steps >= 0 && steps < 0x1p62;
-  if (!is_count) return false;
-  update.step = static_cast<std::int64_t>(steps) + 1;
+  Counter counter;
+  const auto steps = read_step(entry, counter);
+  if (!steps) return false;
+  update.step = static_cast<std::int64_t>(*steps) + 1;
 
   // These may call Python code, after which the views are no longer valid.
   if (spans.count == 1 && parked == nullptr && (is_negated(entry.grad) || is_negated(entry.weight)))
@@ -180,16 +144,18 @@ std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& gra
     entries_.reserve(count);
     updates_.reserve(count);
   }
-  for (std::size_t i = 0; i < count; ++i)
-    entries_.push_back(look_up(weights[i], grads[i], states[i], state_dtype));
+  for (std::size_t i = 0; i < count; ++i) entries_.emplace_back(weights[i], grads[i], states[i]);
 
   std::vector<std::size_t> left_out;
   for (std::size_t i = 0; i < count; ++i) {
-    if (i + kAhead < count) {
-      for (const py::handle tensor : entries_[first + i + kAhead].all()) prefetch_tensor(tensor);
+    if (i + kAhead < count) entries_[first + i + kAhead].prefetch();
+    if (!read(entries_[first + i], options, amsgrad, state_dtype)) {
+      left_out.push_back(i);
+    } else if (!left_out.empty()) {
+      entries_[first + i - left_out.size()] = std::move(entries_[first + i]);
     }
-    if (!read(entries_[first + i], options, amsgrad, state_dtype)) left_out.push_back(i);
   }
+  entries_.erase(entries_.end() - std::ssize(left_out), entries_.end());
   return left_out;
 }
 
@@ -203,21 +169,47 @@ Batch::Seconds Batch::run(Engine& engine, double grad_multiplier) {
   return as_tuple(seconds);
 }
 
-Batch::Seconds Batch::run_piece(Engine& engine, double grad_multiplier, std::size_t index,
-                                std::size_t start, py::handle copy, bool clear_grad) {
-  TensorUpdate piece = updates_.at(index);
-  const auto view = reader_.read(copy);
-  const auto dtype = view ? view->float_dtype() : std::nullopt;
-  if (!view || !dtype || !view->is_dense() || view->device() != Location::kHost ||
-      start + view->count() > piece.spans.count) {
-    throw py::value_error("a weight's copy must be a contiguous CPU tensor of floats that fits it");
+std::vector<TensorUpdate> Batch::cut(const std::vector<Piece>& pieces, bool clear_grad) {
+  std::vector<TensorUpdate> parts;
+  parts.reserve(pieces.size());
+  for (const auto& [index, start, count, target] : pieces) {
+    TensorUpdate& part = parts.emplace_back(updates_.at(index));
+    if (start > part.spans.count || count > part.spans.count - start) {
+      throw py::value_error("a piece lies outside its parameter");
+    }
+    part.spans = part.spans.slice(start, count);
+    part.spans.clear_grad = clear_grad;
+    if (target.is_none()) continue;
+    const auto view = reader_.read(target);
+    const auto dtype = view ? view->float_dtype() : std::nullopt;
+    const auto device = view ? view->device() : std::nullopt;
+    if (!view || !dtype || !device || !view->is_dense() || view->count() != count) {
+      throw py::value_error("a weight's copy must be a contiguous tensor of floats that fits it");
+    }
+    part.spans.copy = view->data();
+    part.spans.copy_dtype = *dtype;
+    part.location = reader_.location_on(*device);
   }
-  piece.spans = piece.spans.slice(start, view->count());
-  piece.spans.copy = view->data();
-  piece.spans.copy_dtype = *dtype;
-  piece.spans.clear_grad = clear_grad;
+  return parts;
+}
+
+Batch::Seconds Batch::run_pieces(Engine& engine, double grad_multiplier,
+                                 const std::vector<Piece>& pieces, bool clear_grad) {
+  const std::vector<TensorUpdate> parts = cut(pieces, clear_grad);
   const py::gil_scoped_release release;
-  return as_tuple(engine.step({&piece, 1}, grad_multiplier));
+  return as_tuple(engine.step(parts, grad_multiplier));
+}
+
+void Batch::submit_pieces(Background& background, double grad_multiplier,
+                          const std::vector<Piece>& pieces, bool clear_grad) {
+  const std::vector<TensorUpdate> parts = cut(pieces, clear_grad);
+  std::vector<Background::Owners> owners;
+  owners.reserve(pieces.size());
+  for (const auto& [index, start, count, target] : pieces) {
+    owners.emplace_back(entries_[index].owners()).push_back(target);
+  }
+  background.update(parts, grad_multiplier, std::move(owners));
+  advance();
 }
 
 void Batch::submit(Background& background, double grad_multiplier,
@@ -226,7 +218,7 @@ void Batch::submit(Background& background, double grad_multiplier,
   std::vector<Background::Owners> owners;
   for (const std::size_t i : order) {
     ordered.push_back(updates_.at(i));
-    owners.push_back(entries_[i].arrays());
+    owners.push_back(entries_[i].owners());
   }
   background.update(ordered, grad_multiplier, std::move(owners));
   advance();
@@ -235,15 +227,17 @@ void Batch::submit(Background& background, double grad_multiplier,
 bool Batch::submit_early(Background& background, const py::object& parked) {
   const Entry& entry = entries_.at(0);
   updates_.at(0).action = Action::UpdateEarly;
-  return background.park(updates_[0], entry.grad, parked, entry.arrays());
+  return background.park(updates_[0], entry.grad, parked, entry.owners());
 }
 
 void Batch::advance() {
   for (std::size_t i = 0; i < updates_.size(); ++i) {
     if (float* const* value = std::get_if<float*>(&counters_[i])) {
       **value = static_cast<float>(updates_[i].step);
+    } else if (double* const* wide = std::get_if<double*>(&counters_[i])) {
+      **wide = static_cast<double>(updates_[i].step);
     } else {
-      std::get<py::handle>(counters_[i])[py::handle(keys().step)] = updates_[i].step;
+      std::get<py::handle>(counters_[i])[py::handle(step_key())] = updates_[i].step;
     }
   }
 }
@@ -264,20 +258,6 @@ py::list Batch::grads() const {
   py::list grads;
   for (const Entry& entry : entries_) grads.append(entry.grad);
   return grads;
-}
-
-void convert_int8(const py::tuple& wide, const py::tuple& narrow, bool to_int8) {
-  TensorReader reader;
-  const auto model = reader.read(wide[0]);
-  Spans floats{.count = model ? model->count() : 0};
-  Spans bytes{.count = floats.count, .state_dtype = StateDType::Int8};
-  if (!model || !model->is_dense() || !bind_moments(reader, floats, wide[0], wide[1], {}, *model) ||
-      !bind_moments(reader, bytes, narrow[0], narrow[1], narrow[2], *model)) {
-    throw py::value_error("the moments to convert differ in layout or have the wrong dtypes");
-  }
-  const Kernel kernel;
-  const py::gil_scoped_release release;
-  kernel.convert_moments(to_int8 ? floats : bytes, to_int8 ? bytes : floats);
 }
 
 std::pair<py::list, py::list> with_gradients(const py::iterable& params) {

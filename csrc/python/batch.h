@@ -2,7 +2,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <array>
 #include <cstddef>
 #include <optional>
 #include <tuple>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "hostadam/engine.h"
+#include "python/state_arrays.h"
 #include "python/tensor_view.h"
 
 namespace hostadam::python {
@@ -22,6 +22,9 @@ class Batch {
  public:
   /// The seconds of StepSeconds, in its order. A tuple costs less to return than an object.
   using Seconds = std::tuple<double, double, double, double>;
+  /// A part of one tensor: its position in the batch, the first element, the number of elements,
+  /// and None or a tensor on any device that also receives the new weights.
+  using Piece = std::tuple<std::size_t, std::size_t, std::size_t, pybind11::object>;
 
   /// A batch that `takes_strided` also takes non-contiguous CPU weights, but can only run().
   explicit Batch(bool takes_strided = false) : takes_strided_(takes_strided) {}
@@ -39,12 +42,13 @@ class Batch {
 
   /// Steps every tensor without the GIL, then calls advance().
   Seconds run(Engine& engine, double grad_multiplier);
-  /// Steps the part of tensor `index` that begins at `start` and is as long as `copy`, which
-  /// receives the new weights too.
-  Seconds run_piece(Engine& engine, double grad_multiplier, std::size_t index, std::size_t start,
-                    pybind11::handle copy, bool clear_grad);
-  /// Leaves the step to the background in the given order of positions, then calls advance(). This
-  /// and submit_early() are for a batch that has left nothing out.
+  /// Steps parts of fp32 tensors on the host. The caller calls advance() after the last part.
+  Seconds run_pieces(Engine& engine, double grad_multiplier, const std::vector<Piece>& pieces,
+                     bool clear_grad);
+  /// Leaves the same work to the background, in the order given, then calls advance().
+  void submit_pieces(Background& background, double grad_multiplier,
+                     const std::vector<Piece>& pieces, bool clear_grad);
+  /// Leaves the step to the background in the given order of positions, then calls advance().
   void submit(Background& background, double grad_multiplier,
               const std::vector<std::size_t>& order);
   /// For a batch of one: updates its state in the background, and leaves the weight in `parked`.
@@ -53,27 +57,28 @@ class Batch {
   /// Counts the step in each tensor's state.
   void advance();
   [[nodiscard]] std::size_t elements() const;
-  /// Of every tensor that was added, in order.
+  /// These list the tensors that the batch has taken, in order.
   [[nodiscard]] pybind11::list weights() const;
   [[nodiscard]] pybind11::list grads() const;
 
  private:
-  /// One parameter's tensors. What its state lacks is null.
+  /// One parameter's tensors.
   struct Entry {
-    pybind11::object state, weight, grad, step, exp_avg, exp_avg_sq, scales, max_exp_avg_sq, master,
-        remainder;
+    Entry(pybind11::object weight_tensor, pybind11::object gradient, pybind11::object state_dict);
 
-    /// What the engine reads or writes.
-    [[nodiscard]] std::vector<pybind11::object> arrays() const {
-      return {weight, grad, exp_avg, exp_avg_sq, scales, max_exp_avg_sq, master, remainder};
-    }
-    [[nodiscard]] std::array<pybind11::handle, 9> all() const {
-      return {weight, grad, step, exp_avg, exp_avg_sq, scales, max_exp_avg_sq, master, remainder};
-    }
+    /// Returns everything that the engine reads or writes.
+    [[nodiscard]] std::vector<pybind11::object> owners() const;
+    void prefetch() const;
+
+    pybind11::object weight, grad, state, step;
+    StateArrays arrays;
   };
+  /// The value of a `step` tensor, or else the state that holds an int, as DeepSpeed's do.
+  using Counter = std::variant<float*, double*, pybind11::handle>;
 
-  [[nodiscard]] static Entry look_up(pybind11::handle weight, pybind11::handle grad,
-                                     pybind11::handle state, StateDType state_dtype);
+  /// Returns how many steps the state has counted, if the count can be advanced in place.
+  std::optional<double> read_step(const Entry& entry, Counter& counter);
+  std::vector<TensorUpdate> cut(const std::vector<Piece>& pieces, bool clear_grad);
   /// Empty unless takes_as_strided().
   std::vector<Dimension> strided_layout(pybind11::handle weight, pybind11::handle grad);
   bool read(const Entry& entry, const Options& options, bool amsgrad, StateDType state_dtype);
@@ -82,15 +87,10 @@ class Batch {
   TensorReader reader_;
   std::vector<Entry> entries_;
   std::vector<TensorUpdate> updates_;
-  /// The value of a `step` tensor, or else the state that holds an int, as DeepSpeed's do.
-  std::vector<std::variant<float*, pybind11::handle>> counters_;
+  std::vector<Counter> counters_;
   /// What each `weight_layout` views. Moving a vector leaves its elements where they are.
   std::vector<std::vector<Dimension>> layouts_;
 };
-
-/// Converts between fp32 moments and int8 ones with their scales. All are dense and on the host,
-/// and the four moments have one layout.
-void convert_int8(const pybind11::tuple& wide, const pybind11::tuple& narrow, bool to_int8);
 
 /// The parameters that have a gradient, and those gradients.
 std::pair<pybind11::list, pybind11::list> with_gradients(const pybind11::iterable& params);

@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <pybind11/operators.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -7,6 +8,7 @@
 #include "python/background.h"
 #include "python/batch.h"
 #include "python/ready_step.h"
+#include "python/state_arrays.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -25,6 +27,10 @@ void bind_memory(py::module_& module) {
         return allocate_blocks(sizes, numa_node);
       },
       "sizes_bytes"_a, "numa_node"_a = -1);
+  module.def("inherit_at_next_fork",
+             [](const std::vector<const Block*>& blocks) { inherit_at_next_fork(blocks); });
+  // glibc keeps the pages of freed tensors until it is asked for them.
+  module.def("trim_heap", [] { malloc_trim(0); });
   module.def("is_pooled", [](std::uintptr_t address) {
     return is_pooled(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
   });
@@ -35,13 +41,17 @@ void bind_engine(py::module_& module) {
       .def(py::init<double, double, double, double, double, bool, bool, bool, std::uint64_t>(),
            "lr"_a, "beta1"_a, "beta2"_a, "eps"_a, "weight_decay"_a, "decoupled_weight_decay"_a,
            "maximize"_a, "bias_correction"_a, "seed"_a)
+      .def_readonly("lr", &Options::lr)
+      .def_readonly("beta1", &Options::beta1)
+      .def_readonly("beta2", &Options::beta2)
+      .def_readonly("eps", &Options::eps)
+      .def_readonly("weight_decay", &Options::weight_decay)
+      .def_readonly("decoupled_weight_decay", &Options::decoupled_weight_decay)
+      .def_readonly("maximize", &Options::maximize)
+      .def_readonly("bias_correction", &Options::bias_correction)
       .def("validate", &Options::validate)
       .def(py::self == py::self);  // NOLINT(misc-redundant-expression)
 
-  py::enum_<StateDType>(module, "StateDType")
-      .value("float32", StateDType::Float32)
-      .value("bfloat16", StateDType::BFloat16)
-      .value("int8", StateDType::Int8);
   py::class_<StepSeconds>(module, "StepSeconds")
       .def_readonly("waiting", &StepSeconds::waiting)
       .def_readonly("copy_in", &StepSeconds::copy_in)
@@ -74,7 +84,8 @@ void bind_engine(py::module_& module) {
       .def("add", &Batch::add)
       .def("takes_as_strided", &Batch::takes_as_strided)
       .def("run", &Batch::run)
-      .def("run_piece", &Batch::run_piece)
+      .def("run_pieces", &Batch::run_pieces)
+      .def("submit_pieces", &Batch::submit_pieces)
       .def("submit", &Batch::submit)
       .def("submit_early", &Batch::submit_early)
       .def("advance", &Batch::advance)
@@ -83,8 +94,6 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("elements", &Batch::elements);
 
   module.attr("RING_BYTES") = kRingSlots * EngineConfig().slot_bytes;
-  module.attr("SCALE_ELEMENTS") = kScaleElements;
-  module.def("convert_int8", &convert_int8);
   module.def("ready_batch", &ready_batch);
   module.def("with_gradients", &with_gradients);
   module.def("available_isas", &Kernel::available);
@@ -101,13 +110,12 @@ void bind_background(py::module_& module) {
       .def_readonly("sum_of_squares", &ParkedGradient::sum_of_squares);
 
   py::class_<Background>(module, "Background")
-      .def(py::init<Engine&, py::type, std::size_t>(), py::keep_alive<1, 2>())
+      .def(py::init<Engine&, py::type, std::size_t, py::function>(), py::keep_alive<1, 2>())
       .def("park", py::overload_cast<const py::object&, const py::object&>(&Background::park))
       .def("await_tensors", &Background::await_tensors)
       .def("await_update", &Background::await_update)
       .def("await_all", &Background::await_all)
       .def_property_readonly("is_updating", &Background::is_updating)
-      .def_readwrite("failure", &Background::failure)
       .def_readonly("peak_bytes_in_flight", &Background::peak_bytes_in_flight)
       .def_readonly("seconds_for_weights", &Background::seconds_for_weights)
       .def_readonly("seconds_for_gradients", &Background::seconds_for_gradients);
@@ -120,6 +128,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception<hostadam::OutOfMemory>(module, "OutOfMemory", PyExc_MemoryError);
   py::register_local_exception<hostadam::PartialStep>(module, "PartialStep", PyExc_RuntimeError);
   hostadam::python::bind_memory(module);
+  hostadam::python::bind_schema(module);
   hostadam::python::bind_engine(module);
   hostadam::python::bind_background(module);
 }

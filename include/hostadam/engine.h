@@ -14,7 +14,8 @@
 #pragma GCC visibility push(default)
 namespace hostadam {
 
-/// Where a weight and its gradient live. State is always on the host.
+/// Where a weight and its gradient live. State is always on the host. If the update has a
+/// `Spans::copy`, this is where the copy lives, and the weight and its gradient are on the host.
 struct Location {
   static constexpr int kHost = -1;
 
@@ -77,7 +78,8 @@ struct HostGradient {
   std::size_t count = 0;
 };
 
-/// Of the pinned ring: one slot is being updated and one uploaded, and downloads run ahead.
+/// The pinned ring has this many slots. While one is being updated and one uploaded, downloads run
+/// ahead into the others.
 inline constexpr std::size_t kRingSlots = 6;
 
 struct EngineConfig {

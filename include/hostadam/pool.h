@@ -10,7 +10,8 @@ namespace hostadam {
 
 class Slab;
 
-/// Zero-filled host memory cut from a huge-page slab. A forked child does not inherit it.
+/// Zero-filled host memory cut from a huge-page slab. By default, a forked child does not inherit
+/// it.
 class Block {
  public:
   Block(std::shared_ptr<Slab> slab, std::span<std::byte> bytes);
@@ -33,7 +34,11 @@ class Block {
 /// OutOfMemory.
 std::vector<Block> allocate_blocks(std::span<const std::size_t> sizes_bytes, int numa_node = -1);
 
-/// Whether `address` lies in a slab that this process allocated.
+/// Lets the next child that the calling thread forks inherit the slabs of these blocks. Until that
+/// child ends, Linux copies each of their pages that either process writes.
+void inherit_at_next_fork(std::span<const Block* const> blocks);
+
+/// Whether `address` lies in a slab that this process has allocated or inherited.
 bool is_pooled(const void* address);
 
 }  // namespace hostadam

@@ -1,10 +1,13 @@
 """Adam and AdamW for PyTorch with the optimizer state in host RAM."""
 
-from hostadam import _integrations, deepspeed
-from hostadam._integrations.overlap_switch import overlap
-from hostadam._optimizer import Adam, AdamW
-from hostadam._stock import DeepSpeedCPUAdam, FusedAdam
+from hostadam import deepspeed
+from hostadam._frameworks.overlap_switch import overlap
+from hostadam._optim import adam as _adam
+from hostadam._optim import deepspeed_classes as _deepspeed_classes
+from hostadam._optim import pickles as _pickles
+from hostadam._optim.adam import Adam, AdamW
+from hostadam._optim.deepspeed_classes import DeepSpeedCPUAdam, FusedAdam
 
 __all__ = ["Adam", "AdamW", "DeepSpeedCPUAdam", "FusedAdam", "deepspeed", "overlap"]
 
-_integrations.install()
+_pickles.register_old_modules(_adam, _deepspeed_classes)

@@ -1,10 +1,14 @@
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
+MASTER_KEY: str
 RING_BYTES: int
 SCALE_ELEMENTS: int
+STATE_FIELDS: list[StateField]
+
+_Piece: TypeAlias = tuple[int, int, int, Tensor | None]
 
 class OutOfMemory(MemoryError): ...
 class PartialStep(RuntimeError): ...
@@ -13,6 +17,14 @@ class Block:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Options:
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decoupled_weight_decay: bool
+    maximize: bool
+    bias_correction: bool
     def __init__(
         self,
         lr: float,
@@ -27,10 +39,22 @@ class Options:
     ) -> None: ...
     def validate(self) -> None: ...
 
-class StateDType:
-    float32: StateDType
-    bfloat16: StateDType
-    int8: StateDType
+class _Enum:
+    __members__: ClassVar[dict[str, Any]]
+    name: str
+
+class DType(_Enum): ...
+class StateDType(_Enum): ...
+class Element(_Enum): ...
+class Use(_Enum): ...
+
+class StateField:
+    key: str
+    use: Use
+    values_per_block: int
+    def element_in(
+        self, weight_dtype: DType, state_dtype: StateDType, amsgrad: bool, prefers_master: bool, /
+    ) -> Element: ...
 
 class StepSeconds:
     waiting: float
@@ -65,9 +89,13 @@ class ParkedGradient:
     def sum_of_squares(self) -> float: ...
 
 class Background:
-    failure: str | None
     def __init__(
-        self, engine: Engine, tensor_type: type[Tensor], most_bytes_in_flight: int, /
+        self,
+        engine: Engine,
+        tensor_type: type[Tensor],
+        most_bytes_in_flight: int,
+        on_failure: Callable[[str], None],
+        /,
     ) -> None: ...
     def park(self, grad: Tensor, parked: ParkedGradient, /) -> bool: ...
     def await_tensors(self, args: object, kwargs: object, /) -> list[Tensor] | None: ...
@@ -96,16 +124,17 @@ class Batch:
     ) -> list[int]: ...
     def takes_as_strided(self, weight: Tensor, grad: object, /) -> bool: ...
     def run(self, engine: Engine, grad_multiplier: float, /) -> tuple[float, ...]: ...
-    def run_piece(
+    def run_pieces(
+        self, engine: Engine, grad_multiplier: float, pieces: list[_Piece], clear_grad: bool, /
+    ) -> tuple[float, ...]: ...
+    def submit_pieces(
         self,
-        engine: Engine,
+        background: Background,
         grad_multiplier: float,
-        index: int,
-        start: int,
-        copy: Tensor,
+        pieces: list[_Piece],
         clear_grad: bool,
         /,
-    ) -> tuple[float, ...]: ...
+    ) -> None: ...
     def submit(
         self, background: Background, grad_multiplier: float, order: list[int], /
     ) -> None: ...
@@ -117,9 +146,16 @@ class Batch:
     def elements(self) -> int: ...
 
 def allocate_blocks(sizes_bytes: Sequence[int], numa_node: int = -1) -> list[Block]: ...
-def convert_int8(
-    wide: tuple[Tensor, ...], narrow: tuple[Tensor, ...], to_int8: bool, /
+def convert_moments(
+    model: Tensor,
+    source: dict[str, Tensor],
+    source_dtype: StateDType,
+    target: dict[str, Tensor],
+    target_dtype: StateDType,
+    /,
 ) -> None: ...
+def inherit_at_next_fork(blocks: Sequence[Block], /) -> None: ...
+def trim_heap() -> None: ...
 def is_pooled(address: int, /) -> bool: ...
 def ready_batch(
     groups: object, state: object, plain_types: tuple[type, ...], /

@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
-from hostadam import _core, _moments
+from hostadam import _core
 
 Group = dict[str, Any]
 
+STATE_DTYPES = tuple(_core.StateDType.__members__)
+
+_DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _FLAGS = ("amsgrad", "maximize", "decoupled_weight_decay", "bias_correction")
 _REFUSED = {
@@ -35,7 +37,7 @@ def flag(name: str, value: Any) -> bool:
     """Reads the string "false" as false, which `bool` would not."""
     if value is None or isinstance(value, int):
         return bool(value)
-    # By its text, which also suits NumPy's and torch's booleans.
+    # Going by the text also suits NumPy's and torch's booleans.
     text = str(value).lower().removeprefix("tensor(").removesuffix(")").strip()
     if text not in _BOOLEANS:
         raise ValueError(f"{name} must be true or false, but is {value!r}")
@@ -65,12 +67,24 @@ def seed(value: Any) -> int:
     return int(text)
 
 
+def state_dtype(value: Any) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name not in STATE_DTYPES:
+        raise ValueError(f"state_dtype must be float32, bfloat16 or int8, but is {value!r}")
+    return name
+
+
+def state_dtype_of(group: Mapping[str, Any]) -> str:
+    return state_dtype(group["state_dtype"]) if "state_dtype" in group else "float32"
+
+
 # Groups have these keys only where the user gave them, so that by default they are exactly torch's.
-_OPTIONAL: dict[str, Callable[[Any], Any]] = {"state_dtype": _moments.parse, "seed": seed}
+_OPTIONAL: dict[str, Callable[[Any], Any]] = {"state_dtype": state_dtype, "seed": seed}
 
 
 def normalized(group: Group) -> Group:
-    """A checked copy of `group` in which numbers are numbers and flags are booleans."""
+    """Returns a checked copy of `group` in which numbers are numbers and flags are booleans."""
     for name, reason in _REFUSED.items():
         if flag(name, group.get(name)):
             raise ValueError(f"hostadam does not support {name}=True: {reason}")
@@ -116,16 +130,6 @@ def positive_integer(value: Any, name: str, below: int = 2**31) -> int | None:
     if not (count.is_integer() and 1 <= count < below):
         raise ValueError(f"{name} must be a positive integer, but is {value!r}")
     return int(count)
-
-
-def norm_group(value: Any) -> Any:
-    if isinstance(value, str) and value.lower() in ("world", "replicated"):
-        return value.lower()
-    if value is None or isinstance(value, dist.ProcessGroup):
-        return value
-    raise ValueError(
-        f"grad_norm_group must be a process group, 'world' or 'replicated', but is {value!r}"
-    )
 
 
 def norm_limit(value: Any) -> float | None:

@@ -2,8 +2,8 @@
 
 import importlib
 
-from hostadam import _imports
-from hostadam._integrations.deepspeed_engine import takeover
+from hostadam._frameworks import imports
+from hostadam._frameworks.deepspeed.engine import takeover
 
 __all__ = ["disable", "enable"]
 
@@ -15,7 +15,7 @@ def enable() -> None:
     the optimizer is built. Each engine logs one line: what was taken over, or why not.
     """
     importlib.import_module("deepspeed")
-    _imports.catch_up()
+    imports.catch_up()
     takeover.enabled = True
 
 

@@ -95,6 +95,22 @@ TEST(Pool, AForkedChildFaultsEvenAfterMappingMemoryOfItsOwn) {
   EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV) << status;
 }
 
+TEST(Pool, OnlyTheNextChildInheritsABlockThatIsNamed) {
+  const auto named = allocate({4 * kMiB});
+  const auto other = allocate({4 * kMiB});
+  named[0].bytes()[0] = std::byte{7};
+  const auto read = [&] {
+    const volatile std::byte* state = named[0].bytes().data();
+    return is_pooled(other[0].bytes().data()) ? 1 : static_cast<int>(*state);
+  };
+  const Block* block = named.data();
+  inherit_at_next_fork({&block, 1});
+  const int first = status_of_child(read);
+  EXPECT_TRUE(WIFEXITED(first) && WEXITSTATUS(first) == 7) << first;
+  const int second = status_of_child(read);
+  EXPECT_TRUE(WIFSIGNALED(second) && WTERMSIG(second) == SIGSEGV) << second;
+}
+
 TEST(Pool, AForkedChildMayDropItsBlocksAndAllocateItsOwn) {
   auto blocks = allocate({4 * kMiB});
   blocks[0].bytes()[0] = std::byte{7};

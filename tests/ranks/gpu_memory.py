@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hostadam import _shards
-from hostadam._integrations.patching import ours
+from hostadam._optim.attach import ours
+from hostadam._torch import shards
 from toys import assert_same
 
 LAYERS, WIDTH = 16, 256
@@ -104,7 +104,7 @@ def loop(start, save, load):
 
 def state_of(optimizer):
     entries = (entry for entry in optimizer.state.values() if entry)
-    return [_shards.local_array(entry[key]) for entry in entries for key in sorted(entry)]
+    return [shards.local_array(entry[key]) for entry in entries for key in sorted(entry)]
 
 
 def check(job, training_bytes, sharded=True):

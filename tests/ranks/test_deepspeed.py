@@ -15,7 +15,7 @@ import reward_model
 import toys
 from engines import config, start, train
 from hostadam._cli import sizing
-from hostadam._integrations import zero_offload
+from hostadam._frameworks.deepspeed import one_pass
 from toys import PARAMETERS, assert_near, assert_same
 
 pytestmark = pytest.mark.usefixtures("deepspeed_engines")
@@ -75,7 +75,7 @@ def test_one_pass_equals_separate_passes_and_follows_stock(monkeypatch, caplog, 
     assert_near(folded, stock, TOLERANCE[dtype])
     toys.assert_kernel_ran_on_shards(engine.basic_optimizer, PARAMETERS, 8 - engine.skipped_steps)
 
-    monkeypatch.setattr(zero_offload, "KNOWN", set())
+    monkeypatch.setattr(one_pass, "KNOWN", set())
     plain = start(settings)
     assert_same(train(plain, range(16)), folded)
     (line,) = logged(caplog)
@@ -92,10 +92,9 @@ def test_one_pass_equals_separate_passes_and_follows_stock(monkeypatch, caplog, 
     ],
     ids=["pageable", "weights on the host"],
 )
-def test_every_way_of_writing_the_weights_gives_the_same_bits(monkeypatch, zero):
+def test_every_way_of_writing_the_weights_gives_the_same_bits(zero):
     hostadam.deepspeed.enable()
     expected = train(start(config(3)), range(3))
-    monkeypatch.setattr(zero_offload, "_PAGEABLE_PIECE", 50)
     assert_same(train(start(config(3, zero=zero)), range(3)), expected)
 
 

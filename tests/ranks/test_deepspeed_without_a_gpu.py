@@ -5,7 +5,7 @@ import pytest
 
 import hostadam
 from engines import config, start, train
-from hostadam._integrations import zero_offload
+from hostadam._frameworks.deepspeed import one_pass
 from toys import assert_same
 
 pytestmark = pytest.mark.job(ranks=1, DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
@@ -17,5 +17,5 @@ def test_one_pass_equals_separate_passes(monkeypatch, stage):
     monkeypatch.setitem(deepspeed.ops.__compatible_ops__, "deepspeed_shm_comm", False)
     hostadam.deepspeed.enable()
     in_one_pass = train(start(config(stage)), range(3))
-    monkeypatch.setattr(zero_offload, "KNOWN", set())
+    monkeypatch.setattr(one_pass, "KNOWN", set())
     assert_same(train(start(config(stage)), range(3)), in_one_pass)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import pickle
 
 import pytest
 import torch
@@ -113,7 +114,7 @@ def test_all_ranks_skip_when_one_has_a_bad_gradient(name):
     # Replicas hold the same gradients, so DDP's bad one must come before its all-reduce.
     (toys.loss_at(module, 2) * (torch.nan if is_bad and name == "ddp" else 1)).backward()
     if is_bad and name != "ddp":
-        hostadam._shards.local(next(module.parameters()).grad).view(-1)[-1] = float("nan")
+        hostadam._torch.shards.local(next(module.parameters()).grad).view(-1)[-1] = float("nan")
     with pytest.warns(RuntimeWarning, match="skipped a step"):
         optimizer.step()
     assert_same(toys.moments(optimizer), before)
@@ -268,3 +269,15 @@ def test_zero_redundancy_clips_globally_and_resumes(dtype):
 
     assert not optimizer.state
     assert {state["exp_avg"].device.type for state in optimizer.optim.state.values()} == {"cpu"}
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))])
+def test_a_copy_of_an_optimizer_takes_the_norm_over_the_same_process_group(duplicate):
+    ranks = dist.get_world_size()
+    own_group = [dist.new_group([rank]) for rank in range(ranks)][dist.get_rank()]
+    for group, members in ((dist.group.WORLD, ranks), (own_group, 1)):
+        param = torch.ones(4, device=DEVICE)
+        twin = duplicate(hostadam.AdamW([param], max_grad_norm=1.0, grad_norm_group=group))
+        twin.param_groups[0]["params"][0].grad = param
+        twin.step()
+        assert twin.grad_norm == pytest.approx((4 * members) ** 0.5)

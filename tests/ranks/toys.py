@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hostadam import _shards
+from hostadam._torch import shards
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SETTINGS = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.3}
@@ -40,7 +40,7 @@ def train(module, optimizer, steps, dtype=torch.float32, clip=None):
 def moments(optimizer):
     """Copies of this rank's part of every moment."""
     states = (state for state in optimizer.state.values() if state)
-    return [_shards.local(state[key]).to("cpu", copy=True) for state in states for key in MOMENTS]
+    return [shards.local(state[key]).to("cpu", copy=True) for state in states for key in MOMENTS]
 
 
 def assert_near(actual, expected, tolerance=1e-5):
@@ -63,7 +63,7 @@ def assert_kernel_ran_on_shards(optimizer, parameters, steps):
     assert parameters * steps <= sum(counts) < 1.2 * parameters * steps
     assert min(counts) > 0
     assert all(
-        _shards.local(t).is_cpu
+        shards.local(t).is_cpu
         for s in optimizer.state.values()
         for t in s.values()
         if torch.is_tensor(t)

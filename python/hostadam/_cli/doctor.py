@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import math
 import re
 import statistics
@@ -12,9 +13,10 @@ from typing import NamedTuple
 import torch
 
 from hostadam import _core
+from hostadam._frameworks import table
+from hostadam._frameworks.deepspeed.one_pass import KNOWN_VERSION
 from hostadam._host import cores, memory, system
-from hostadam._integrations.zero_offload import KNOWN_VERSION
-from hostadam._optimizer import AdamW
+from hostadam._optim.adam import AdamW
 
 _TIMED_ELEMENTS = 1 << 25
 
@@ -97,6 +99,23 @@ def _software() -> Iterator[Finding]:
         )
 
 
+def _patches() -> Iterator[Finding]:
+    """Imports each framework that is installed, to see whether its patches apply."""
+    table.apply_all()
+    for patch in table.PATCHES:
+        if importlib.util.find_spec(patch.module.partition(".")[0]) is None:
+            continue
+        name, advice = f"{patch.module}.{patch.target}", ""
+        try:
+            importlib.import_module(patch.module)
+        except Exception as error:
+            yield Finding("patch", f"{name}: cannot be imported", f"Check that package: {error!r}")
+            continue
+        if patch.status is table.Status.MISSING:
+            advice = "Use the release that hostadam is tested with, and report this output."
+        yield Finding("patch", f"{name}: {patch.status.value}, {patch.reason}", advice)
+
+
 def _self_test(device: str) -> Finding:
     generator = torch.Generator().manual_seed(0)
     start, *grads = torch.randn(4, 300_001, generator=generator).bfloat16()
@@ -133,7 +152,7 @@ def findings() -> Iterator[Finding]:
     if torch.cuda.is_available():
         torch.cuda.init()
         devices.append("cuda")
-    yield from (*_processor(), *_memory(), *_software())
+    yield from (*_processor(), *_memory(), *_software(), *_patches())
     for device in devices:
         yield (result := _self_test(device))
         if not result.failed:

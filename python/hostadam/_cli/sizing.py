@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
-from hostadam import _core, _moments
-from hostadam._overlap.settings import BYTES_IN_FLIGHT
+import torch
+
+from hostadam import _core, _options
+from hostadam._optim.attach import BYTES_IN_FLIGHT
+from hostadam._state import schema
 
 SHARDINGS = ("ddp", "fsdp", "zero1", "zero2", "zero3")
 WEIGHT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-_PRECISION_BYTES = {"bfloat16": 2, "float16": 4, "float32": 0}
 
 
 class Job(NamedTuple):
@@ -60,7 +62,7 @@ def options(job: Job) -> list[Option]:
         buffers = _deepspeed_buffers(job)
         found.append(option("without hostadam, ZeRO-Offload", resident, buffers + 8, ""))
 
-    for name, moments in _moments.BYTES_PER_ELEMENT.items():
+    for name in _options.STATE_DTYPES:
         if name == "int8" and job.sharding != "ddp":
             continue
         title = f"hostadam, {name} state"
@@ -69,10 +71,10 @@ def options(job: Job) -> list[Option]:
                 f'hostadam run -- COMMAND, with "offload_optimizer": {{"device": "cpu"}} and '
                 f'"optimizer": {{"type": "HostAdamW", "params": {{"state_dtype": "{name}"}}}}'
             )
-            found.append(option(title, resident, buffers + moments, use))
+            found.append(option(title, resident, buffers + schema.bytes_per_element(name), use))
         else:
             use = f'hostadam.AdamW(model.parameters(), state_dtype="{name}")'
-            on_host = moments + _PRECISION_BYTES[job.dtype]
+            on_host = schema.bytes_per_element(name, getattr(torch, job.dtype))
             ring = _core.RING_BYTES * job.gpus
             on_gpu = width * grads
             if job.overlaps:

@@ -69,11 +69,13 @@ def _other_ranks() -> list[int]:
     return [pid for pid in (*related, parent) if pid != me]
 
 
-def check(needed: int, alternatives: dict[str, int], freed: int = 0, alone: bool = False) -> None:
+def check(
+    needed: int, alternatives: dict[str, int], freed: int = 0, alone: bool = False, advice: str = ""
+) -> None:
     """Raises MemoryError unless `needed` more bytes fit, here and on each other local rank.
 
     `alternatives` has the bytes needed under other settings. `freed` bytes go before the new ones
-    are touched. With `alone`, nothing is assumed of the other ranks.
+    are touched. With `alone`, nothing is assumed of the other ranks. `advice` joins the message.
     """
     if needed < _SMALLEST_CHECKED_BYTES or os.environ.get("HOSTADAM_MEMORY_CHECK") == "0":
         return
@@ -108,6 +110,7 @@ def check(needed: int, alternatives: dict[str, int], freed: int = 0, alone: bool
         f"hostadam: the optimizer state needs {total} more bytes ({gib(total)})"
         + (f" for {ranks} local ranks" if shared else "")
         + f", but {available} bytes ({gib(available)}) are available under {room.limit}. "
+        + (f"{advice} " if advice else "")
         + (f"These would fit: {', '.join(fitting)}." if fitting else "No state_dtype would fit.")
         + " `hostadam plan` sizes a job before it starts."
         + (" If the other ranks need less, set HOSTADAM_MEMORY_CHECK=0." if shared else "")

@@ -6,10 +6,6 @@ A graph also owns the memory of its outputs, whoever holds a reference to it. Th
 gradient, so from the first capture on, each gradient is copied on the GPU before it is downloaded.
 """
 
-import functools
-from types import ModuleType
-from typing import Any
-
 from torch import Tensor
 
 from hostadam._overlap import guard
@@ -22,21 +18,8 @@ def safe_to_download(grad: Tensor) -> Tensor:
     return grad.clone() if _has_captured and grad.is_cuda else grad
 
 
-def patch(module: ModuleType) -> None:
-    graph_class = module.CUDAGraph
-    capture_begin, replay = graph_class.capture_begin, graph_class.replay
-
-    @functools.wraps(capture_begin)
-    def capture_when_idle(*args: Any, **kwargs: Any) -> Any:
-        global _has_captured
-        _has_captured = True
-        # By default, a wait for an event on any other thread invalidates a capture.
-        guard.finish_all()
-        return capture_begin(*args, **kwargs)
-
-    @functools.wraps(replay)
-    def replay_with_new_weights(*args: Any, **kwargs: Any) -> Any:
-        guard.settle_all()
-        return replay(*args, **kwargs)
-
-    graph_class.capture_begin, graph_class.replay = capture_when_idle, replay_with_new_weights
+def before_capture() -> None:
+    global _has_captured
+    _has_captured = True
+    # By default, a wait for an event on any other thread invalidates a capture.
+    guard.finish_all()

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hostadam import _core, _shards, _tensors
-from hostadam._pool import Placement, Pool
-from hostadam._state import Array
+from hostadam import _core
+from hostadam._state.schema import Array
+from hostadam._state.store import Store
+from hostadam._torch import layouts, shards
 
 _aten = torch.ops.aten
 
@@ -23,7 +24,7 @@ class OffloadedGradient(Tensor):
         stand_in: OffloadedGradient = Tensor._make_wrapper_subclass(
             OffloadedGradient,
             like.shape,
-            _tensors.dense_strides(like),
+            layouts.dense_strides(like),
             dtype=like.dtype,
             device=like.device,
         )
@@ -88,7 +89,7 @@ class Slot:
     def stands_in(self, grad: Tensor | None) -> bool:
         if grad is self.stand_in:
             return grad is not None
-        part = _shards.local(grad)
+        part = shards.local(grad)
         return isinstance(part, OffloadedGradient) and part.slot is self
 
     def receive(self, grad: Tensor, like: Tensor) -> None:
@@ -122,15 +123,16 @@ class Slot:
         held = parked.tensor.dtype
         return held == torch.float32 or (held == grad.dtype and not parked.accumulate)
 
-    def make_room(self, grad: Tensor, pool: Pool) -> None:
+    def make_room(self, grad: Tensor, store: Store) -> None:
         """A sum is kept in fp32, and a single gradient as it came. Nothing may be in flight."""
-        weight, old = _shards.local(self.param), self.parked
+        weight, old = shards.local(self.param), self.parked
         sums = old is not None and old.accumulate
         array = Array("gradient", weight, torch.float32 if sums else grad.dtype)
         if old is None or not (old.tensor.shape == weight.shape and array.is_met_by(old.tensor)):
-            made: dict[str, Any] = {}
-            pool.place([Placement(made, array, old.tensor if old and sums else None)], alone=True)
-            self.parked = _core.ParkedGradient(made["gradient"])
+            (tensor,) = store.allocate([array], zeroed=not sums)
+            if old is not None and sums:
+                tensor.copy_(old.tensor)
+            self.parked = _core.ParkedGradient(tensor)
             self.parked.accumulate = sums
         stand_in = OffloadedGradient.of(self, grad)
-        self.stand_in = _shards.sharded_like(self.param, stand_in)
+        self.stand_in = shards.sharded_like(self.param, stand_in)

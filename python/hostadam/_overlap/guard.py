@@ -9,7 +9,6 @@ import atexit
 import os
 import weakref
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -128,18 +127,8 @@ def settle_all() -> None:
         guard.settle()
 
 
-def patch_dynamo(module: ModuleType) -> None:
-    """Compiled code reads weights unseen, so it waits for everything. Every compiled call asks this
-    function what to run. Without it, dynamo would meet the mode and fall back to eager code."""
-    choose = getattr(module, "_callback_from_stance", None)
-
-    def settle_first(callback: Any) -> Any:
-        if callback is not None and _guards:
-            settle_all()
-        return choose(callback)  # type: ignore[misc]
-
-    if choose is not None:
-        module._callback_from_stance = settle_first  # type: ignore[attr-defined]
+def is_any_watching() -> bool:
+    return bool(_guards)
 
 
 def finish_all() -> None:

@@ -1,6 +1,5 @@
 """When each gradient leaves its device, and when each update begins."""
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import MutableMapping
@@ -9,13 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hostadam import _core, _shards, _step, _tensors
+from hostadam import _core
 from hostadam._options import Group
 from hostadam._overlap import cuda_graphs
 from hostadam._overlap.gradients import Slot, empty_gradient
 from hostadam._overlap.guard import Guard
 from hostadam._overlap.settings import Settings, is_replicated
-from hostadam._pool import Pool
+from hostadam._step.executors import Executor
+from hostadam._step.plan import FullPlan, GroupSettings, Plan, States
+from hostadam._step.request import StepRequest
+from hostadam._step.runner import Runner
+from hostadam._step.stats import NativeSeconds
+from hostadam._torch import layouts, private, shards
 
 # DDP rebuilds its buckets in the second forward, or with static_graph in the third. An update that
 # was still reading the old buckets would keep them on the GPU beside the new ones.
@@ -33,29 +37,32 @@ class _Hook:
             owner.on_gradient(param)
 
 
-class Overlap:
+class Overlap(Executor):
     def __init__(
         self,
         model: nn.Module,
         settings: Settings,
-        pool: Pool,
+        runner: Runner,
         groups: list[Group],
         state: MutableMapping[Tensor, Any],
     ) -> None:
+        super().__init__(runner.engine, runner.latch)
         self.settings = settings
-        self.background = _core.Background(pool.engine, Tensor, settings.bytes_in_flight)
+        self._runner = weakref.proxy(runner)
+        self.background = _core.Background(
+            runner.engine, Tensor, settings.bytes_in_flight, runner.latch.set
+        )
         # torch.compile's wrapper warns of any hook on all modules, and waits for everything anyway.
         self.guard = Guard(
             self.background, not any("_orig_mod" in m._modules for m in model.modules())
         )
-        self.is_closed = False
-        self.clips = False
+        self._is_closed = False
         # False until a step has made the state and shown how often each gradient arrives.
         self.may_start_early = False
-        self._pool, self._groups, self._state = pool, groups, state
+        self._store, self._groups, self._state = runner.store, groups, state
         self._slots: dict[int, Slot] = {}
         self._group_of: dict[int, int] = {}
-        self._early_settings: dict[int, _step.GroupSettings] = {}
+        self._early_settings: dict[int, GroupSettings] = {}
         self._shares_weights = False
         self._steps_to_finish_at_once = _DDP_WARMUP_STEPS if is_replicated(model) else 0
         self._clock = itertools.count(1)
@@ -63,6 +70,48 @@ class Overlap:
         self._handles: list[Any] = []
         weakref.finalize(self, _release, self._handles, self._slots, self.guard).atexit = False
         self.watch()
+
+    @property
+    def is_closed(self) -> bool:
+        """Another optimizer closes it by taking over the same parameters."""
+        return self._is_closed
+
+    @property
+    def clips(self) -> bool:
+        return self._runner.max_grad_norm is not None
+
+    def stats(self) -> dict[str, float]:
+        return {
+            "background_seconds": self._engine.background_seconds.update,
+            "seconds_waited_for_weights": self.background.seconds_for_weights,
+            "seconds_waited_for_gradients": self.background.seconds_for_gradients,
+            "peak_bytes_in_flight": self.background.peak_bytes_in_flight,
+        }
+
+    @torch.no_grad()
+    def plan(self, groups: list[Group], state: States, request: StepRequest) -> Plan:
+        if request.weight_copy is not None:
+            raise RuntimeError("hostadam cannot overlap under DeepSpeed; call overlap(None)")
+        if request.grad_multiplier != 1.0:
+            self.check_between_steps("step() was given a gradient scale")
+        self.guard.settle()
+        self.check_none_cleared()
+        return FullPlan(groups, state, False, self._find_gradients)
+
+    def _find_gradients(
+        self, params: list[Tensor], grads: list[Any], settings: GroupSettings
+    ) -> list[Any]:
+        return list(map(self.resolve, params, grads, itertools.repeat(settings)))
+
+    @torch.no_grad()
+    def apply(self, plan: Plan, request: StepRequest) -> NativeSeconds:
+        assert isinstance(plan, FullPlan)
+        params = plan.params
+        self._latch.write(self.submit, plan.batch, params, request.grad_multiplier)
+        private.increment_versions(params)
+        self._finish_writes(plan, request.grad_multiplier)
+        self.watch()
+        return []
 
     def watch(self) -> None:
         """Hooks the parameters that have been added or unfrozen."""
@@ -76,7 +125,7 @@ class Overlap:
             self._handles.append(param.register_post_accumulate_grad_hook(self._hook))
             self._slots[key] = Slot(param)
         if new:
-            self._shares_weights = _tensors.share_memory([_shards.local(p) for _, p in params])
+            self._shares_weights = layouts.share_memory([shards.local(p) for _, p in params])
 
     def on_gradient(self, param: Tensor) -> None:
         slot = self._slots[id(param)]
@@ -89,7 +138,7 @@ class Overlap:
         elif grad is not None:
             slot.clear()
             _await_fsdp_offload(param)
-            if self._park(slot, cuda_graphs.safe_to_download(_shards.local_grad(param, grad))):
+            if self._park(slot, cuda_graphs.safe_to_download(shards.local_grad(param, grad))):
                 param.grad = slot.stand_in
 
     def _park_received(self, slot: Slot) -> None:
@@ -105,15 +154,15 @@ class Overlap:
     def _park(self, slot: Slot, grad: Tensor) -> bool:
         """False for a gradient that step() will refuse, which then stays where it is."""
         if not (slot.is_ready_for(grad) and self._submit(slot, grad)):
-            weight = _shards.local(slot.param)
+            weight = shards.local(slot.param)
             try:
-                _tensors.check_pair(weight, grad)
+                layouts.check_pair(weight, grad)
             except ValueError:
                 return False
             if slot.parked is not None:
                 self.background.await_all()
-            grad = _tensors.restrided(grad, _tensors.dense_strides(weight))
-            slot.make_room(grad, self._pool)
+            grad = layouts.restrided(grad, layouts.dense_strides(weight))
+            slot.make_room(grad, self._store)
             if not self._submit(slot, grad):
                 raise RuntimeError("hostadam: a gradient cannot be read through DLPack")
         slot.arrivals += 1
@@ -129,16 +178,14 @@ class Overlap:
         return self.background.park(grad, slot.parked)
 
     def _start_early(self, slot: Slot, parked: _core.ParkedGradient, grad: Tensor) -> bool:
-        param, weight = slot.param, _shards.local(slot.param)
+        param, weight = slot.param, shards.local(slot.param)
         fits = parked.tensor.dtype in (weight.dtype, torch.float32)
         if self.clips or self._shares_weights or not fits:
             return False
         index = self._group_of[id(param)]
-        settings = self._early_settings.get(index) or _step.GroupSettings.of(
-            self._groups[index], index
-        )
+        settings = self._early_settings.get(index) or GroupSettings.of(self._groups[index], index)
         batch = _core.Batch()
-        state = _shards.local_state(self._state.get(param))
+        state = shards.local_state(self._state.get(param))
         if batch.add([weight], [grad], [state], *settings):
             return False
         self._early_settings[index] = settings
@@ -151,7 +198,7 @@ class Overlap:
                 slot.early = None
         return slot.early is not None
 
-    def resolve(self, param: Tensor, grad: Tensor, settings: _step.GroupSettings) -> Any:
+    def resolve(self, param: Tensor, grad: Tensor, settings: GroupSettings) -> Any:
         """What step() is to use for this gradient: itself, or its ParkedGradient."""
         slot = self._slots.get(id(param))
         if slot is None or not slot.stands_in(grad):
@@ -161,7 +208,7 @@ class Overlap:
         parked = slot.parked
         assert parked is not None
         if slot.early is not None:
-            weight = _shards.local(param)
+            weight = shards.local(param)
             if self.clips or slot.early != (settings, weight._version, weight.data_ptr()):
                 raise RuntimeError(
                     "hostadam: with overlap(micro_batches=...) the update begins during the last "
@@ -181,7 +228,7 @@ class Overlap:
             if not slot.stands_in(slot.param.grad):
                 slot.clear()
 
-    def check_none_early(self, event: str) -> None:
+    def check_between_steps(self, event: str) -> None:
         for slot in self._early_slots():
             slot.check_not_early(event)
 
@@ -208,25 +255,22 @@ class Overlap:
             slot.early = None
         self._early_settings.clear()
 
-    def drain(self) -> None:
-        """Waits for everything. A failure is recorded, and not raised."""
-        with contextlib.suppress(_core.PartialStep):
-            self.guard.settle()
-            self.background.await_all()
+    def wait(self) -> None:
+        self.guard.settle()
+        self.background.await_all()
 
     def abandon_step(self) -> None:
         """For a load: drops gradients that a failure or an early update has spoilt."""
-        spoilt = self.background.failure is not None or bool(self._early_settings)
+        spoilt = self._latch.reason is not None or bool(self._early_settings)
         self._end_early_updates()
         self.may_start_early = False
-        self.background.failure = None
         for slot in self._slots.values():
             if spoilt and slot.stands_in(slot.param.grad):
                 slot.param.grad = None
 
     def close(self) -> None:
         """Puts each gradient back in `.grad`, unless an early update has used it up."""
-        self.check_none_early("overlap was turned off between backward and step()")
+        self.check_between_steps("overlap was turned off between backward and step()")
         self.guard.settle()
         self.background.await_all()
         for slot in self._slots.values():
@@ -234,18 +278,18 @@ class Overlap:
                 continue
             slot.param.grad = None
             if not slot.parked.holds_weight:
-                grad = empty_gradient(_shards.local(stand_in)).zero_()
+                grad = empty_gradient(shards.local(stand_in)).zero_()
                 if slot.parked.accumulate:
                     grad.copy_(slot.parked.tensor)
                 if slot.received is not None:
                     grad += slot.received
-                slot.param.grad = _shards.sharded_like(slot.param, grad)
+                slot.param.grad = shards.sharded_like(slot.param, grad)
         _remove(self._handles)
         self._slots.clear()
-        self.is_closed = True
+        self._is_closed = True
 
     @property
-    def parked_bytes(self) -> int:
+    def gradient_bytes(self) -> int:
         return sum(slot.parked.tensor.nbytes for slot in self._slots.values() if slot.parked)
 
 
@@ -258,8 +302,8 @@ _USED_UP = (
 def _await_fsdp_offload(param: Any) -> None:
     """Under CPUOffloadPolicy, torch 2.10 and 2.11 call the hook while the gradient's copy to the
     host is still queued on the current stream."""
-    on_a_gpu_mesh = _shards.is_dtensor(param) and param.device_mesh.device_type == "cuda"
-    if on_a_gpu_mesh and _shards.local(param).is_cpu:
+    on_a_gpu_mesh = shards.is_dtensor(param) and param.device_mesh.device_type == "cuda"
+    if on_a_gpu_mesh and shards.local(param).is_cpu:
         torch.cuda.current_stream().synchronize()
 
 

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hostadam import _options, _shards
+from hostadam import _options
 from hostadam._options import Group
+from hostadam._torch import shards
 
 BYTES_IN_FLIGHT = 512 << 20
 
@@ -37,7 +38,7 @@ def checked(
     if not isinstance(model, nn.Module):
         raise TypeError(f"overlap() takes the model, or None, but got a {type(model).__name__}")
     params = [param for group in groups for param in group["params"]]
-    if any(map(_shards.is_fsdp1, params)):
+    if any(map(shards.is_fsdp1, params)):
         raise ValueError(
             "hostadam cannot overlap under FSDP1, whose hooks see unreduced gradients; use FSDP2"
         )

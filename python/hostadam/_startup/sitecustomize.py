@@ -19,16 +19,18 @@ def _execute(spec: importlib.machinery.ModuleSpec | None) -> ModuleType | None:
 
 def _enable(_: ModuleType) -> None:
     try:
-        from hostadam._integrations import deepspeed_engine
+        from hostadam._frameworks.deepspeed import engine
     except ImportError as error:
         # Not an ImportError, which callers take to mean that DeepSpeed is not installed.
         raise RuntimeError(f"hostadam run: {sys.executable} cannot import hostadam") from error
-    deepspeed_engine.takeover.enabled = True
+    engine.takeover.enabled = True
 
 
 # By its path: importing the package would import torch, also in launchers and helper processes.
 if _imports := _execute(
-    importlib.util.spec_from_file_location("_hostadam_imports", f"{_HERE}/../_imports.py")
+    importlib.util.spec_from_file_location(
+        "_hostadam_imports", f"{_HERE}/../_frameworks/imports.py"
+    )
 ):
     _imports.when_imported("deepspeed", _enable)
 

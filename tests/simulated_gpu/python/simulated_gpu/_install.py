@@ -37,7 +37,7 @@ def install() -> None:
     if "torch" in sys.modules:
         raise ImportError("simulated_gpu must be imported before torch")
     # It is loaded by its path, because importing hostadam would import torch in every process.
-    imports = Path(__file__).parents[4] / "python/hostadam/_imports.py"
+    imports = Path(__file__).parents[4] / "python/hostadam/_frameworks/imports.py"
     when_imported = runpy.run_path(str(imports))["when_imported"]
     when_imported("torch", _adapt_torch)
     when_imported("deepspeed.ops.adam.fused_adam", _optimizers.replace_fused_adam)

@@ -1,0 +1,131 @@
+#include "python/state_arrays.h"
+
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <string>
+
+namespace py = pybind11;
+
+namespace hostadam::python {
+namespace {
+
+constexpr std::size_t kMasterIndex = *field_index(kMasterKey);
+
+const std::array<PyObject*, kStateFields.size()>& interned_keys() {
+  static const auto keys = [] {
+    std::array<PyObject*, kStateFields.size()> found{};
+    std::ranges::transform(kStateFields, found.begin(), [](const StateField& field) {
+      return interned(std::string(field.key).c_str());
+    });
+    return found;
+  }();
+  return keys;
+}
+
+bool has_element(const TensorView& view, Element element) {
+  switch (element) {
+    case Element::Float32:
+      return view.has_type(kDLFloat, 32);
+    case Element::BFloat16:
+      return view.has_type(kDLBfloat, 16);
+    case Element::Int16:
+      return view.has_type(kDLInt, 16);
+    case Element::Int8:
+      return view.has_type(kDLInt, 8);
+    case Element::None:
+      break;
+  }
+  return false;
+}
+
+}  // namespace
+
+StateArrays::StateArrays(py::handle state) {
+  if (!PyDict_Check(state.ptr())) return;
+  const auto& keys = interned_keys();
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    tensors_[i] = py::reinterpret_borrow<py::object>(PyDict_GetItem(state.ptr(), keys[i]));
+  }
+}
+
+bool StateArrays::bind(TensorReader& reader, Spans& spans, bool amsgrad,
+                       const TensorView& model) const {
+  const StateFormat format{.weight_dtype = spans.weight_dtype,
+                           .state_dtype = spans.state_dtype,
+                           .amsgrad = amsgrad,
+                           .prefers_master = static_cast<bool>(tensors_[kMasterIndex])};
+#pragma GCC unroll 16
+  for (std::size_t i = 0; i < kStateFields.size(); ++i) {
+    const StateField& field = kStateFields[i];
+    const Element element = field.element_in(format);
+    if (element == Element::None) {
+      // Someone has assigned these moments, and Python has to convert them.
+      if (field.use == Use::Moments && tensors_[i]) return false;
+      continue;
+    }
+    const auto view = reader.read(tensors_[i]);
+    if (!view || !has_element(*view, element) || view->device() != Location::kHost) return false;
+    const bool has_extent =
+        field.values_per_block == 0
+            ? view->has_layout_of(model)
+            : view->is_dense() && view->count() == field.values_per_block * blocks_in(spans.count);
+    if (!has_extent) return false;
+    field.bind(spans, view->data());
+  }
+  return true;
+}
+
+void convert_moments(py::handle model, const py::dict& from, StateDType from_dtype,
+                     const py::dict& to, StateDType to_dtype) {
+  TensorReader reader;
+  const auto view = reader.read(model);
+  Spans source{.count = view ? view->count() : 0, .state_dtype = from_dtype};
+  Spans target{.count = source.count, .state_dtype = to_dtype};
+  const StateArrays source_arrays(from);
+  const StateArrays target_arrays(to);
+  if (!view || !view->is_dense() || !source_arrays.bind(reader, source, false, *view) ||
+      !target_arrays.bind(reader, target, false, *view)) {
+    throw py::value_error("the moments to convert differ in layout or have the wrong dtypes");
+  }
+  const Kernel kernel;
+  const py::gil_scoped_release release;
+  kernel.convert_moments(source, target);
+}
+
+void bind_schema(py::module_& module) {
+  // The values have the names of torch's dtypes, and the uses those of `opt.stats()`.
+  py::enum_<DType>(module, "DType")
+      .value("float32", DType::Float32)
+      .value("bfloat16", DType::BFloat16)
+      .value("float16", DType::Float16);
+  py::enum_<StateDType>(module, "StateDType")
+      .value("float32", StateDType::Float32)
+      .value("bfloat16", StateDType::BFloat16)
+      .value("int8", StateDType::Int8);
+  py::enum_<Element>(module, "Element")
+      .value("none", Element::None)
+      .value("float32", Element::Float32)
+      .value("bfloat16", Element::BFloat16)
+      .value("int16", Element::Int16)
+      .value("int8", Element::Int8);
+  py::enum_<Use>(module, "Use")
+      .value("moments", Use::Moments)
+      .value("amsgrad", Use::Amsgrad)
+      .value("weight_precision", Use::WeightPrecision);
+
+  py::class_<StateField>(module, "StateField")
+      .def_readonly("key", &StateField::key)
+      .def_readonly("use", &StateField::use)
+      .def_readonly("values_per_block", &StateField::values_per_block)
+      .def("element_in", [](const StateField& field, DType weight_dtype, StateDType state_dtype,
+                            bool amsgrad, bool prefers_master) {
+        return field.element_in({weight_dtype, state_dtype, amsgrad, prefers_master});
+      });
+  module.attr("STATE_FIELDS") = py::cast(kStateFields, py::return_value_policy::copy);
+  module.attr("MASTER_KEY") = kMasterKey;
+  module.attr("SCALE_ELEMENTS") = kScaleElements;
+  module.def("convert_moments", &convert_moments);
+}
+
+}  // namespace hostadam::python

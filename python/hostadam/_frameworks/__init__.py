@@ -1,0 +1,31 @@
+"""Keeps frameworks from replacing a hostadam optimizer, dropping its settings or moving its state
+to the GPU. No framework is imported, and other optimizers are treated as before.
+
+Importing each module below adds its rows to the patch table.
+"""
+
+from hostadam._frameworks import (
+    compiled_code,
+    distributed_checkpoint,
+    fsdp1,
+    grad_scaler,
+    hugging_face,
+    lightning,
+    table,
+    zero_redundancy,
+)
+from hostadam._frameworks.deepspeed import engine
+from hostadam._optim import attach
+
+__all__ = [
+    "compiled_code",
+    "distributed_checkpoint",
+    "engine",
+    "fsdp1",
+    "grad_scaler",
+    "hugging_face",
+    "lightning",
+    "zero_redundancy",
+]
+
+attach.on_each_optimizer(table.apply_all)

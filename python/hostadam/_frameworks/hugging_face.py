@@ -1,0 +1,136 @@
+"""Accelerate and the transformers Trainer."""
+
+import contextlib
+import functools
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from hostadam._frameworks import adoption, table
+from hostadam._frameworks.deepspeed.engine import takeover
+from hostadam._frameworks.patching import Function, replaced, wrapped
+from hostadam._frameworks.table import When
+from hostadam._optim import attach
+from hostadam._optim.adam import Adam
+from hostadam._optim.attach import ours
+
+_ACCELERATE = "accelerate.accelerator"
+_TRAINER = "transformers.trainer"
+
+# These are what hostadam's optimizers have beyond torch's.
+_OWN_ATTRIBUTES = [name for name in vars(Adam) if name[0] != "_" and not hasattr(Optimizer, name)]
+
+
+def _forwarded(name: str) -> property:
+    """Returns an attribute of Accelerate's wrapper that is its optimizer's, if that is ours."""
+
+    def get(wrapper: Any) -> Any:
+        if (optimizer := ours(wrapper)) is not None:
+            return getattr(optimizer, name)
+        if name not in vars(wrapper):
+            raise AttributeError(f"{type(wrapper).__name__!r} object has no attribute {name!r}")
+        return vars(wrapper)[name]
+
+    def assign(wrapper: Any, value: Any) -> None:
+        if (optimizer := ours(wrapper)) is not None:
+            setattr(optimizer, name, value)
+        else:
+            vars(wrapper)[name] = value
+
+    return property(get, assign)
+
+
+@table.extends(_ACCELERATE, "AcceleratedOptimizer", "to show our attributes through the wrapper")
+def forward_our_attributes(wrapper_class: type) -> None:
+    for name in _OWN_ATTRIBUTES:
+        setattr(wrapper_class, name, _forwarded(name))
+
+
+@table.wraps(
+    _ACCELERATE,
+    "map_pytorch_optim_to_deepspeed",
+    "to keep the optimizer under ZeRO offload",
+    When.IMPORT,
+)
+def keep_the_optimizer(substitute: Function, optimizer: Any) -> Any:
+    """Under ZeRO offload, Accelerate builds a DeepSpeedCPUAdam in place of any optimizer."""
+    if ours(optimizer) or (takeover.enabled and adoption.can_adopt(optimizer)):
+        return optimizer
+    substituted = substitute(optimizer)
+    # It takes 8-bit and other third-party AdamW classes for Adam with L2 decay.
+    if ours(substituted) and "adamw" in type(optimizer).__name__.lower():
+        substituted.adam_w_mode = True
+    return substituted
+
+
+@table.wraps(_ACCELERATE, "AcceleratedOptimizer.__init__", "to keep the state off the GPU")
+def stay_on_the_host(
+    wrap: Function, self: Any, optimizer: Any, device_placement: bool = True, scaler: Any = None
+) -> None:
+    wrap(self, optimizer, device_placement and ours(optimizer) is None, scaler)
+
+
+@table.wraps(_ACCELERATE, "Accelerator.load_state", "to map the optimizer's file on the host")
+def load_state_on_the_host(load: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if not any(map(ours, self._optimizers)):
+        return load(self, *args, **kwargs)
+    kwargs["map_location"] = kwargs.get("map_location") or "cpu"
+    with _resuming(self, self._optimizers):
+        return load(self, *args, **kwargs)
+
+
+def _read_optimizer_file(can_map: bool, load: Function, f: Any, *args: Any, **options: Any) -> Any:
+    """Wraps `torch.load`. A mapped file takes no memory beside the optimizer's copy of it."""
+    if not args and isinstance(f, str | Path) and Path(f).name.startswith("optimizer"):
+        options["map_location"] = "cpu"
+        # torch can map only the format that it has written since version 1.6.
+        options["mmap"] = can_map and zipfile.is_zipfile(f)
+    return load(f, *args, **options)
+
+
+@contextlib.contextmanager
+def _resuming(accelerator: Any, optimizers: list[Any]) -> Iterator[None]:
+    # A sharded FSDP1 load fills only the state that exists, so a new optimizer would get none.
+    if getattr(accelerator.state, "fsdp_plugin", None) is not None:
+        for optimizer in filter(None, map(ours, optimizers)):
+            attach.create_state(optimizer)
+    # torch's optimizers would go on using a mapped file, which the next save may overwrite.
+    read = functools.partial(_read_optimizer_file, all(map(ours, optimizers)))
+    with wrapped(torch, "load", read), attach.private_dicts():
+        yield
+
+
+@table.wraps(
+    _TRAINER,
+    "Trainer.create_optimizer",
+    "to pass on the learning rate, betas and epsilon",
+    When.IMPORT,
+)
+def honour_the_arguments(create: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """With `optimizer_cls_and_kwargs`, Trainer drops its own learning rate, betas and eps."""
+    kind, given = getattr(self, "optimizer_cls_and_kwargs", None) or (None, {})
+    if not (isinstance(kind, type) and issubclass(kind, Adam)):
+        return create(self, *args, **kwargs)
+    settings = {
+        "lr": self.args.learning_rate,
+        "betas": (self.args.adam_beta1, self.args.adam_beta2),
+        "eps": self.args.adam_epsilon,
+        **given,
+    }
+    with replaced(self, "optimizer_cls_and_kwargs", (kind, settings)):
+        return create(self, *args, **kwargs)
+
+
+@table.wraps(
+    _TRAINER, "Trainer._load_optimizer_and_scheduler", "to map the optimizer's file on the host"
+)
+def load_on_the_host(load: Function, self: Any, checkpoint: str | None) -> Any:
+    """With several ranks, Trainer reads the optimizer's file straight onto the GPU."""
+    if checkpoint is None or ours(self.optimizer) is None:
+        return load(self, checkpoint)
+    with _resuming(self.accelerator, [self.optimizer]):
+        return load(self, checkpoint)

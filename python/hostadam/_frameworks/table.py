@@ -1,0 +1,126 @@
+"""The table of every function of another library that hostadam replaces for the whole process.
+
+A row is applied once its module has been imported, by someone else. A patch that cannot be applied
+never breaks that import, and is reported as soon as there is an optimizer that would need it.
+"""
+
+import enum
+import functools
+import logging
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from hostadam._frameworks import imports
+from hostadam._frameworks.patching import Function, around
+
+_log = logging.getLogger("hostadam")
+
+
+class When(enum.Enum):
+    """A patch waits for the first optimizer, unless it has to act before one exists."""
+
+    IMPORT = "at import"
+    FIRST_OPTIMIZER = "with the first optimizer"
+
+
+class Status(enum.Enum):
+    WAITING = "waiting"
+    APPLIED = "applied"
+    NOT_NEEDED = "not needed by this release"
+    MISSING = "MISSING in this release"
+
+
+class Patch:
+    """One row. `install` is given the object that has the target, and the target's name."""
+
+    def __init__(
+        self,
+        module: str,
+        target: str,
+        reason: str,
+        when: When,
+        optional: bool,
+        install: Callable[[Any, str], object],
+    ) -> None:
+        self.module, self.target, self.reason, self.when = module, target, reason, when
+        self._optional, self._install = optional, install
+        self.status = Status.WAITING
+        self._is_scheduled = self._is_reported = False
+
+    def schedule(self) -> None:
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            imports.when_imported(self.module, self._apply)
+
+    def _apply(self, module: ModuleType) -> None:
+        *path, name = self.target.split(".")
+        try:
+            owner = functools.reduce(getattr, path, module)
+            getattr(owner, name)
+        except AttributeError:
+            self.status = Status.NOT_NEEDED if self._optional else Status.MISSING
+            if _has_optimizer:
+                self.report_a_miss()
+            return
+        self._install(owner, name)
+        self.status = Status.APPLIED
+
+    def report_a_miss(self) -> None:
+        if self.status is Status.MISSING and not self._is_reported:
+            self._is_reported = True
+            _log.warning(
+                "hostadam: this release has no %s.%s, which hostadam patches %s",
+                *(self.module, self.target, self.reason),
+            )
+
+
+PATCHES: list[Patch] = []
+_has_optimizer = False
+
+
+def _add(patch: Patch) -> None:
+    PATCHES.append(patch)
+    if patch.when is When.IMPORT or _has_optimizer:
+        patch.schedule()
+
+
+def wraps(
+    module: str, target: str, reason: str, when: When = When.FIRST_OPTIMIZER, optional: bool = False
+) -> Callable[[Function], Function]:
+    """Adds a row whose wrapper is the decorated function. That gets the original first, and must
+    leave other optimizers to it.
+
+    Args:
+        target: a name in the module, such as "function" or "Class.method".
+        reason: completes "hostadam patches it ...", and begins with "to".
+        optional: only some releases have the target, and the others need no patch.
+    """
+
+    def decorate(wrapper: Function) -> Function:
+        _add(Patch(module, target, reason, when, optional, lambda o, n: around(o, n)(wrapper)))
+        return wrapper
+
+    return decorate
+
+
+def extends(
+    module: str, target: str, reason: str, when: When = When.FIRST_OPTIMIZER
+) -> Callable[[Function], Function]:
+    """Adds a row that calls the decorated function with the target, for it to change."""
+
+    def decorate(extend: Function) -> Function:
+        _add(Patch(module, target, reason, when, False, lambda o, n: extend(getattr(o, n))))
+        return extend
+
+    return decorate
+
+
+def apply_all() -> None:
+    """Applies what has waited for an optimizer, and reports each patch that is missing."""
+    global _has_optimizer
+    _has_optimizer = True
+    imports.catch_up()
+    for patch in PATCHES:
+        patch.schedule()
+        patch.report_a_miss()

@@ -1,0 +1,1 @@
+"""The optimizer classes, and the one door through which frameworks reach them."""

@@ -1,0 +1,129 @@
+"""The one door through which framework code reaches past the optimizer's public surface."""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hostadam import _options
+from hostadam._optim import registry
+from hostadam._optim.adam import Adam
+from hostadam._optim.registry import on_each_optimizer
+from hostadam._overlap.cuda_graphs import before_capture as before_cuda_graph_capture
+from hostadam._overlap.guard import is_any_watching, settle_all
+from hostadam._overlap.pieces import BackgroundPieces
+from hostadam._overlap.settings import BYTES_IN_FLIGHT, is_replicated
+from hostadam._state import schema
+from hostadam._state.conversion import Wanted
+from hostadam._state.loading import private_dicts
+from hostadam._state.profile import Profile
+from hostadam._step.request import Piece, Pieces, StepRequest
+from hostadam._torch import private
+
+__all__ = [
+    "BYTES_IN_FLIGHT",
+    "Piece",
+    "Pieces",
+    "Profile",
+    "StepRequest",
+    "before_cuda_graph_capture",
+    "is_replicated",
+    "on_each_optimizer",
+    "private_dicts",
+]
+
+
+def ours(optimizer: Any) -> Adam | None:
+    """Returns the hostadam optimizer that `optimizer` is, or that Accelerate's wrapper holds."""
+    for candidate in (optimizer, getattr(optimizer, "optimizer", None)):
+        if isinstance(candidate, Adam):
+            return candidate
+    return None
+
+
+def live_optimizers() -> list[Any]:
+    return list(registry.live)
+
+
+def set_profile(optimizer: Adam, profile: Profile) -> None:
+    """Raises ValueError if the optimizer already uses something that the profile refuses."""
+    optimizer._runner.set_profile(profile, optimizer.param_groups)
+
+
+def requested(optimizer: Adam, request: StepRequest) -> AbstractContextManager[None]:
+    """Has each `step()` in the block follow `request`, for a framework that passes no arguments."""
+    return optimizer._runner.requested(request)
+
+
+def allow_background_pieces(optimizer: Adam) -> BackgroundPieces:
+    """From now on `Pieces.in_background` takes effect. The result has the ways to wait."""
+    runner = optimizer._runner
+    executor = BackgroundPieces(runner.engine, runner.latch)
+    runner.replace_executor(lambda: executor)
+    return executor
+
+
+def zeros(optimizer: Adam, numel: int, dtype: torch.dtype) -> Tensor:
+    """Returns a flat host tensor from the optimizer's pool, or raises MemoryError."""
+    array = schema.Array("buffer", torch.empty(numel, device="meta"), dtype)
+    return optimizer._runner.store.allocate([array])[0]
+
+
+def measure_norm(optimizer: Adam) -> float | None:
+    """Returns the norm that the next step will find, or None without `max_grad_norm`."""
+    return optimizer._runner.measure(optimizer.param_groups, optimizer.state)
+
+
+def wait_for_overlapped_updates() -> None:
+    """For code that is about to read weights where no optimizer can see it."""
+    if is_any_watching():
+        settle_all()
+
+
+def create_state(optimizer: Adam) -> None:
+    """Gives a new optimizer the state that a load can fill. torch would step on zero gradients,
+    which it allocates on the GPU beside its copy of the weights."""
+    runner = optimizer._runner
+    with runner.exclusive(optimizer.state):
+        if optimizer.state:
+            return
+        wanted = [
+            Wanted(param, {}, group["amsgrad"], _options.state_dtype_of(group))
+            for group in optimizer.param_groups
+            for param in group["params"]
+            if param.requires_grad
+        ]
+        for one in wanted:
+            schema.check_shardable(one.param, one.state_dtype)
+        states = runner.store.prepare(wanted, runner.profile)
+        optimizer.state.update(zip((one.param for one in wanted), states, strict=True))
+
+
+def adopt(optimizer: Any, kind: type[Adam], **options: Any) -> None:
+    """Turns another library's Adam into a `kind` in place, so that a scheduler keeps its hold.
+
+    `options` are hostadam's own arguments. An error changes nothing.
+    """
+    blank = kind([{"params": []}], **options)
+    defaults = {**blank.defaults, **optimizer.defaults, "capturable": False}
+    if hasattr(optimizer, "adam_w_mode"):
+        defaults["decoupled_weight_decay"] = bool(optimizer.adam_w_mode)
+    groups = [
+        _options.normalized({**defaults, **g, "capturable": False}) for g in optimizer.param_groups
+    ]
+
+    for group, settings in zip(optimizer.param_groups, groups, strict=True):
+        group.update(settings)
+    optimizer.__class__ = kind
+    vars(optimizer).update(defaults=defaults, _runner=blank._runner)
+    registry.add(optimizer)
+    if "step" in vars(optimizer):
+        # This is a scheduler's wrapper, which would go on calling the old class's step.
+        @functools.wraps(vars(optimizer)["step"])
+        def step(*args: Any, **kwargs: Any) -> Any:
+            private.note_step_for_schedulers(optimizer)
+            return type(optimizer).step(optimizer, *args, **kwargs)
+
+        vars(optimizer)["step"] = step

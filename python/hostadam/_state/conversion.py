@@ -1,0 +1,109 @@
+"""Plans how one parameter's state gets into the format that is wanted. Nothing here allocates
+host memory."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hostadam._state import entries, schema
+from hostadam._state.profile import Profile
+from hostadam._state.schema import Array, State
+from hostadam._torch import layouts, shards
+
+Keep = Callable[[str, Tensor], Tensor | None]
+
+_MOMENTS = schema.KEYS_BY_USE["moments"]
+
+
+class Wanted(NamedTuple):
+    """A checked state, and the format that it is to have."""
+
+    param: Tensor
+    source: State
+    amsgrad: bool
+    state_dtype: str
+    # For a load, this is given each key and tensor that the kernel could use in place. It returns
+    # the tensor to keep, or None to have it copied. A step keeps them all.
+    keep: Keep | None = None
+    # If the source has no moments, this gives them as floats when their turn comes.
+    decode: Callable[[], State] | None = None
+
+
+class Conversion:
+    """A step gets every array of its format, and a load only those that its source has."""
+
+    def __init__(self, wanted: Wanted, profile: Profile) -> None:
+        self.param, self._amsgrad = wanted.param, wanted.amsgrad
+        self._is_load = wanted.keep is not None
+        self.is_delegated = shards.is_delegated(self.param)
+        self._state_dtype = "float32" if self.is_delegated else wanted.state_dtype
+        self.source = entries.in_force(wanted.source, self.param)
+        self.decode = wanted.decode
+        self.recodes = self.decode is not None or self._recodes()
+
+        replaced = schema.KEYS if self._is_load or self.is_delegated else _MOMENTS
+        self.result = {key: value for key, value in self.source.items() if key not in replaced}
+        if "step" in self.source or not self._is_load:
+            steps = self.source.get("step", 0)
+            self.result["step"] = entries.counter(steps, profile.int_steps, self.param)
+        # Each of these arrays gets a new block, and the values of its tensor if it has one.
+        self.missing: list[tuple[Array, Tensor | None]] = []
+        for array in self._arrays():
+            self._keep_or_add(array, wanted.keep)
+
+    def _recodes(self) -> bool:
+        """Int8 blocks follow the order in memory, so a change of layout is a conversion too."""
+        to_int8 = self._state_dtype == "int8"
+        has_floats = not self.source.keys().isdisjoint(schema.FLOAT_MOMENTS)
+        if (codes := self.source.get(schema.INT8_MOMENTS[0])) is None:
+            return to_int8 and has_floats
+        strides = layouts.dense_strides(shards.local(self.param))
+        return not to_int8 or has_floats or not layouts.has_strides(codes, strides)
+
+    def _arrays(self) -> list[Array]:
+        if self.is_delegated:
+            return schema.moment_arrays(self.param, "float32") if self.recodes else []
+        if not self._is_load:
+            return schema.arrays(self.param, self.source, self._amsgrad, self._state_dtype)
+        present = {*self.source, *(_MOMENTS if self.recodes else ())}
+        found = schema.arrays(self.param, self.source, True, self._state_dtype)
+        return [array for array in found if array.key in present]
+
+    def _keep_or_add(self, array: Array, keep: Keep | None) -> None:
+        is_recoded = self.recodes and array.key in _MOMENTS
+        value = None if is_recoded else entries.source_of(self.source, array.key)
+        kept = None
+        if value is not None and array.is_met_by(value):
+            kept = value if keep is None else keep(array.key, value)
+        if kept is None:
+            self.missing.append((array, value))
+        else:
+            self.result[array.key] = shards.in_form_for(array.like, kept)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """An upper bound on the temporary arrays of a conversion to or from int8."""
+        if not self.recodes:
+            return 0
+        floats, codes = (schema.moment_arrays(self.param, name) for name in ("float32", "int8"))
+        from_int8, to_int8 = codes[0].key in self.source, self._state_dtype == "int8"
+        arrays, count = (
+            (codes, 2 + to_int8) if from_int8 else (floats, 1 + (self.decode is not None))
+        )
+        is_direct = (
+            self.decode is None
+            and not (from_int8 and to_int8)
+            and all(array.is_met_by(self.source[array.key]) for array in arrays)
+        )
+        return 0 if is_direct else count * sum(array.nbytes for array in floats)
+
+    def add_torchs_arrays(self) -> None:
+        """Gives a delegated parameter the state that torch's Adam would, on its own device."""
+        needed = () if self._is_load else schema.dtypes("float32", amsgrad=self._amsgrad)
+        for key in schema.TORCH_KEYS:
+            if (value := self.result.get(key, self.source.get(key))) is not None:
+                self.result[key] = value.to(self.param.device, self.param.dtype, copy=self._is_load)
+            elif key in needed:
+                self.result[key] = torch.zeros_like(self.param)

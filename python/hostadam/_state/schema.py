@@ -1,0 +1,111 @@
+"""The arrays that a parameter's state consists of, as include/hostadam/state.h defines them."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hostadam import _core
+from hostadam._torch import layouts, shards
+
+State = dict[str, Any]
+
+_FIELDS = {field.key: field for field in _core.STATE_FIELDS}
+
+
+class Array(NamedTuple):
+    """One state tensor as the kernel needs it: on the host, and laid out like `like`."""
+
+    key: str
+    like: Tensor
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return int(shards.local(self.like).numel()) * self.dtype.itemsize
+
+    def is_met_by(self, value: Tensor) -> bool:
+        """Whether the kernel can update `value` where it is."""
+        value = shards.local_array(value)
+        strides = layouts.dense_strides(shards.local(self.like))
+        return value.is_cpu and value.dtype == self.dtype and layouts.has_strides(value, strides)
+
+
+def native_dtype(state_dtype: str) -> _core.StateDType:
+    found: _core.StateDType = _core.StateDType.__members__[state_dtype]
+    return found
+
+
+@functools.cache
+def dtypes(
+    state_dtype: str,
+    weight_dtype: torch.dtype = torch.float32,
+    amsgrad: bool = False,
+    prefers_master: bool = False,
+) -> Mapping[str, torch.dtype]:
+    """Returns the key and dtype of each array of a format. The defaults give just the moments."""
+    weight = _core.DType.__members__[str(weight_dtype).removeprefix("torch.")]
+    names = {
+        key: field.element_in(weight, native_dtype(state_dtype), amsgrad, prefers_master).name
+        for key, field in _FIELDS.items()
+    }
+    return {key: getattr(torch, name) for key, name in names.items() if name != "none"}
+
+
+KEYS = tuple(_FIELDS)
+KEYS_BY_USE = {
+    use: tuple(key for key, field in _FIELDS.items() if field.use.name == use)
+    for use in _core.Use.__members__
+}
+FLOAT_MOMENTS = tuple(dtypes("float32"))
+INT8_MOMENTS = tuple(dtypes("int8"))
+WEIGHT_PRECISION = KEYS_BY_USE["weight_precision"]
+# These are the arrays that torch's Adam has too.
+TORCH_KEYS = tuple(dtypes("float32", amsgrad=True))
+# A cast destroys the arrays of integers, all of which this format has.
+INTEGER_DTYPES = dtypes("int8", torch.bfloat16)
+
+
+def like(key: str, param: Tensor) -> Tensor:
+    """Returns a tensor with the shape and layout that this array has beside `param`."""
+    if not (width := _FIELDS[key].values_per_block):
+        return param
+    return torch.empty(-(-param.numel() // _core.SCALE_ELEMENTS), width, device="meta")
+
+
+def arrays(param: Tensor, state: Mapping[str, Any], amsgrad: bool, state_dtype: str) -> list[Array]:
+    """Returns the arrays that a step needs. A master or a remainder in `state` stays in use."""
+    # FSDP1 saves a parameter's state only if all of it has one dtype.
+    prefers_master = _core.MASTER_KEY in state or (
+        shards.is_fsdp1(param) and not any(key in state for key in WEIGHT_PRECISION)
+    )
+    found = dtypes(state_dtype, param.dtype, amsgrad, prefers_master)
+    return [Array(key, like(key, param), dtype) for key, dtype in found.items()]
+
+
+def moment_arrays(param: Tensor, state_dtype: str) -> list[Array]:
+    return [Array(key, like(key, param), dtype) for key, dtype in dtypes(state_dtype).items()]
+
+
+def bytes_per_element(state_dtype: str, weight_dtype: torch.dtype = torch.float32) -> float:
+    """Counts the state of one element of a weight. An fp32 weight has just its moments."""
+    return sum(
+        dtype.itemsize * (_FIELDS[key].values_per_block / _core.SCALE_ELEMENTS or 1)
+        for key, dtype in dtypes(state_dtype, weight_dtype).items()
+    )
+
+
+def refusal(param: Tensor, state_dtype: str) -> str | None:
+    """Says why the way in which `param` is sharded rules out this format."""
+    if state_dtype == "int8" and shards.is_sharded(param):
+        return "int8 state cannot be resharded, so it is not for FSDP or DTensors"
+    if state_dtype == "bfloat16" and shards.is_fsdp1(param):
+        return "FSDP1 saves state of one dtype only; bfloat16 state needs FSDP2"
+    return None
+
+
+def check_shardable(param: Tensor, state_dtype: str) -> None:
+    if reason := refusal(param, state_dtype):
+        raise ValueError(reason)

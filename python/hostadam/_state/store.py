@@ -1,0 +1,187 @@
+"""The only code that allocates, converts and counts the arrays in host memory.
+
+Each operation first plans its arrays, then has the memory checked and reserved, and only then
+writes. An error before that point changes nothing.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hostadam import _core, _options
+from hostadam._host import memory
+from hostadam._state import pool, schema
+from hostadam._state.conversion import Conversion, Wanted
+from hostadam._state.int8_entry import Int8Entry
+from hostadam._state.profile import Profile
+from hostadam._state.schema import Array, State
+from hostadam._torch import layouts, shards
+
+_MMAP_ADVICE = (
+    "load_state_dict() copies the dictionary; if you read it from a file, use "
+    "torch.load(..., mmap=True), which takes no memory of its own."
+)
+
+
+def host_arrays(entry: Any) -> dict[str, Tensor]:
+    """Returns this rank's parts of the arrays of one parameter's state that are on the host."""
+    items = entry.items() if isinstance(entry, dict) else ()
+    parts = {key: shards.local(value) for key, value in items if key in schema.KEYS}
+    return {key: part for key, part in parts.items() if isinstance(part, Tensor) and part.is_cpu}
+
+
+def host_bytes(state: Mapping[Any, Any]) -> dict[str, int]:
+    """Counts the state's bytes on the host by their use."""
+    found = list(map(host_arrays, state.values()))
+    return {
+        use: sum(arrays[key].nbytes for arrays in found for key in keys if key in arrays)
+        for use, keys in schema.KEYS_BY_USE.items()
+    }
+
+
+def _bytes_freed_by_dropping(state: Mapping[Any, Any]) -> int:
+    still_used = {None, *pool.exported_blocks()}
+    parts = (part for entry in state.values() for part in host_arrays(entry).values())
+    return sum(part.nbytes for part in parts if pool.block_of(part) not in still_used)
+
+
+def _unpooled_bytes(entry: State) -> int:
+    return sum(part.nbytes for part in host_arrays(entry).values() if pool.block_of(part) is None)
+
+
+def _alternatives(arrays: list[Array], profile: Profile) -> dict[str, int]:
+    """Returns what the same arrays would take with each state_dtype that is allowed."""
+    rest = sum(array.nbytes for array in arrays if array.key not in schema.KEYS_BY_USE["moments"])
+    first_moments = schema.FLOAT_MOMENTS[0], schema.INT8_MOMENTS[0]
+    params = [array.like for array in arrays if array.key in first_moments]
+    elements = sum(shards.local(param).numel() for param in params)
+    return {
+        f"state_dtype={name!r}": rest + int(elements * schema.bytes_per_element(name))
+        for name in _options.STATE_DTYPES
+        if profile.allows(name) and not any(schema.refusal(param, name) for param in params)
+    }
+
+
+def _convert_moments(source: dict[str, Tensor], target: dict[str, Tensor]) -> None:
+    first, other = (next(iter(moments.values())) for moments in (source, target))
+    formats = [schema.native_dtype(_options.state_dtype(t.dtype)) for t in (first, other)]
+    _core.convert_moments(first, source, formats[0], target, formats[1])
+
+
+class Reservation(NamedTuple):
+    """Conversions whose memory has been checked and reserved, but not yet touched."""
+
+    conversions: list[Conversion]
+    blocks: list[_core.Block]
+
+
+class Store:
+    """It is handed the state at each call and never keeps it, since users may replace it."""
+
+    def __init__(self, engine: _core.Engine, numa_node: int) -> None:
+        self._engine = engine
+        self.numa_node = numa_node
+
+    def allocate(self, arrays: Sequence[Array], zeroed: bool = True) -> list[Tensor]:
+        """Returns zero-filled tensors for this rank's parts, or raises MemoryError.
+
+        Without `zeroed` the caller touches their pages first, which is faster for a copy.
+        """
+        sizes = [array.nbytes for array in arrays]
+        memory.check(sum(sizes), {}, alone=True)
+        blocks = _core.allocate_blocks(sizes, self.numa_node)
+        if zeroed:
+            self._engine.first_touch(blocks)
+        with torch.inference_mode(False):
+            return list(map(pool.tensor_over, blocks, arrays))
+
+    def prepare(self, wanted: Sequence[Wanted], profile: Profile) -> list[State]:
+        """Returns the states that a step needs, and leaves their sources as they are."""
+        conversions = [Conversion(one, profile) for one in wanted]
+        return list(self.fill(self._reserve(conversions, profile)))
+
+    def reserve_load(
+        self, wanted: Sequence[Wanted], profile: Profile, old: Mapping[Any, Any], releases: bool
+    ) -> Reservation:
+        """The caller drops the `old` state before it calls `fill`.
+
+        With `releases`, it also drops each source as soon as that has been copied.
+        """
+        conversions = [Conversion(one, profile) for one in wanted]
+        freed = _bytes_freed_by_dropping(old)
+        if releases:
+            sizes = [_unpooled_bytes(conversion.source) for conversion in conversions]
+            freed += sum(sizes) - max(sizes, default=0)
+        return self._reserve(conversions, profile, freed, "" if releases else _MMAP_ADVICE)
+
+    def _reserve(
+        self, conversions: list[Conversion], profile: Profile, freed: int = 0, advice: str = ""
+    ) -> Reservation:
+        arrays = [array for conversion in conversions for array, _ in conversion.missing]
+        sizes = [array.nbytes for array in arrays]
+        scratch = max((conversion.scratch_bytes for conversion in conversions), default=0)
+        # If this rank frees memory, the others may be about to, so nothing is assumed of them.
+        memory.check(sum(sizes) + scratch, _alternatives(arrays, profile), freed, freed > 0, advice)
+        return Reservation(conversions, _core.allocate_blocks(sizes, self.numa_node))
+
+    def fill(self, reservation: Reservation) -> Iterator[State]:
+        """Yields each new state in turn, and keeps no reference to its source."""
+        conversions, blocks = reservation
+        is_zeros = [value is None for conversion in conversions for _, value in conversion.missing]
+        # A copy touches its own pages, and finds them in the cache just after they are zeroed.
+        self._engine.first_touch(list(itertools.compress(blocks, is_zeros)))
+        unused = iter(blocks)
+        conversions.reverse()
+        while conversions:
+            yield self._convert(conversions.pop(), unused)
+
+    def _convert(self, conversion: Conversion, blocks: Iterator[_core.Block]) -> State:
+        param, state = conversion.param, conversion.result
+        # State that was made under inference mode could never be edited outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            for array, value in conversion.missing:
+                tensor = pool.tensor_over(next(blocks), array)
+                if value is not None:
+                    tensor.copy_(shards.local_array(value))
+                state[array.key] = shards.sharded_like(array.like, tensor)
+            if conversion.recodes:
+                decoded = {} if conversion.decode is None else conversion.decode()
+                self._recode(param, {**conversion.source, **decoded}, state)
+            if conversion.is_delegated:
+                conversion.add_torchs_arrays()
+        return Int8Entry(state, self._decoded) if schema.INT8_MOMENTS[0] in state else state
+
+    def _on_the_host(self, arrays: list[Array], source: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the source's tensors, or copies of those that the kernel cannot read."""
+        found = {array.key: shards.local(source[array.key]).detach() for array in arrays}
+        unmet = [array for array in arrays if not array.is_met_by(found[array.key])]
+        for array, tensor in zip(unmet, self.allocate(unmet, zeroed=False), strict=True):
+            found[array.key] = tensor.copy_(found[array.key])
+        return found
+
+    def _decoded(self, state: Mapping[str, Any], into: State | None = None) -> State:
+        """Returns float moments with the values of int8 ones, in `into` if its layout allows."""
+        codes = state[schema.INT8_MOMENTS[0]]
+        source = self._on_the_host(schema.moment_arrays(codes, "int8"), state)
+        model = source[schema.INT8_MOMENTS[0]]
+        if into is None or not layouts.has_strides(into[schema.FLOAT_MOMENTS[0]], model.stride()):
+            arrays = schema.moment_arrays(model, "float32")
+            into = dict(zip(schema.FLOAT_MOMENTS, self.allocate(arrays, zeroed=False), strict=True))
+        _convert_moments(source, into)
+        return into
+
+    def _recode(self, param: Tensor, source: State, state: State) -> None:
+        """Writes the moments of `source` to the arrays that `state` already has for them."""
+        floats = {key: source[key] for key in schema.FLOAT_MOMENTS if key in source}
+        targets = {key: shards.local(state[key]) for key in schema.FLOAT_MOMENTS if key in state}
+        if schema.INT8_MOMENTS[0] in source:
+            floats = {**self._decoded(source, targets or None), **floats}
+        for key, target in targets.items():
+            target.copy_(shards.local(floats[key]))
+        if not targets:
+            wide = self._on_the_host(schema.moment_arrays(param, "float32"), floats)
+            codes = {key: state[key] for key in schema.INT8_MOMENTS}
+            _convert_moments(wide, codes)

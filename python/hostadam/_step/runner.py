@@ -1,0 +1,260 @@
+"""Runs an optimizer's steps and loads, one at a time."""
+
+import atexit
+import contextlib
+import functools
+import logging
+import math
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from hostadam import _core, _options
+from hostadam._host import cores, memory
+from hostadam._options import Group
+from hostadam._state import pool
+from hostadam._state.checkpoint import Checkpoint
+from hostadam._state.loading import Load
+from hostadam._state.profile import Profile
+from hostadam._state.store import Store
+from hostadam._step import clipping, norm_groups, stats
+from hostadam._step.executors import Executor
+from hostadam._step.failure import FailureLatch
+from hostadam._step.plan import FullPlan, Plan, States
+from hostadam._step.request import PLAIN, StepRequest
+from hostadam._step.stats import StepTimes
+
+_log = logging.getLogger("hostadam")
+
+atexit.register(_core.notify_exit)
+
+
+class Runner:
+    """Holds what an optimizer has beside its groups and its state.
+
+    It is one object because wrappers such as Lightning's run the optimizer's methods on themselves,
+    and an attribute that is set there would never reach the optimizer.
+    """
+
+    def __init__(self, num_threads: Any, max_grad_norm: Any, grad_norm_group: Any) -> None:
+        self.num_threads = _options.positive_integer(num_threads, "num_threads")
+        self.profile = Profile()
+        self.set_max_grad_norm(max_grad_norm)
+        self.set_grad_norm_group(grad_norm_group)
+        _core.Engine(1)  # A bad HOSTADAM_ISA shows now.
+        self._thread_limit = self.num_threads or _options.positive_integer(
+            os.environ.get("HOSTADAM_NUM_THREADS") or None, "HOSTADAM_NUM_THREADS"
+        )
+        self.times = StepTimes(0.0, 0.0, [])
+        self.grad_norm: float | None = None
+        self.skipped_steps = 0
+        self.updated_elements = 0
+        self.latch = FailureLatch()
+        self._executor: Executor | None = None
+        self._request: StepRequest | None = None
+        self._logged: set[str] = set()
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+
+    def settings(self) -> dict[str, Any]:
+        """Returns what a pickled optimizer keeps, as built-in values."""
+        names = "num_threads", "max_grad_norm", "grad_norm", "skipped_steps", "updated_elements"
+        return {
+            **{name: getattr(self, name) for name in names},
+            "grad_norm_group": norm_groups.described(self.grad_norm_group),
+            "profile": self.profile._asdict(),
+        }
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> "Runner":
+        self = cls(settings["num_threads"], settings["max_grad_norm"], None)
+        self.grad_norm_group = settings["grad_norm_group"]
+        self.grad_norm = settings["grad_norm"]
+        self.skipped_steps = settings["skipped_steps"]
+        self.updated_elements = settings["updated_elements"]
+        self.profile = Profile(**settings["profile"])
+        return self
+
+    def set_max_grad_norm(self, value: Any) -> None:
+        if (limit := _options.norm_limit(value)) is not None:
+            self.profile.check("max_grad_norm")
+        self.max_grad_norm = limit
+
+    def set_grad_norm_group(self, value: Any) -> None:
+        self.grad_norm_group = norm_groups.parse(value)
+
+    def set_profile(self, profile: Profile, groups: list[Group]) -> None:
+        self._check_profile(profile, groups)
+        self.profile = profile
+
+    def _check_profile(self, profile: Profile, groups: list[Group]) -> None:
+        if self.max_grad_norm is not None:
+            profile.check("max_grad_norm")
+        for group in groups:
+            profile.check(_options.state_dtype_of(group))
+
+    @functools.cached_property
+    def _engine_and_store(self) -> tuple[_core.Engine, Store]:
+        """They are made at first use, when the launcher has spoken and the GPU is chosen."""
+        share = cores.share()
+        threads = self._thread_limit or share.threads
+        cpus = share.cpus if threads <= len(share.cpus) else []
+        engine = _core.Engine(threads, cpus, share.numa_node)
+        return engine, Store(engine, share.numa_node)
+
+    @property
+    def engine(self) -> _core.Engine:
+        return self._engine_and_store[0]
+
+    @property
+    def store(self) -> Store:
+        return self._engine_and_store[1]
+
+    @property
+    def executor(self) -> Executor:
+        if self._executor is None or self._executor.is_closed:
+            self._executor = Executor(self.engine, self.latch)
+        return self._executor
+
+    def replace_executor(self, make: Callable[[], Executor] | None) -> None:
+        """Closes the present executor first. None brings back the immediate one."""
+        if self._executor is not None and not self._executor.is_closed:
+            self._executor.close()
+        self._executor = None
+        self._executor = None if make is None else make()
+
+    @contextlib.contextmanager
+    def requested(self, request: StepRequest) -> Iterator[None]:
+        """Has each step in the block follow `request`, whatever `step()` is given."""
+        self._request = request
+        try:
+            yield
+        finally:
+            self._request = None
+
+    def exclusive(self, state: States) -> AbstractContextManager[bool]:
+        """Guards a use of the state against other threads, and refuses it in a forked child."""
+        if self._pid != os.getpid():
+            if any(state.values()):
+                raise RuntimeError(pool.NOT_INHERITED)
+            self._pid = os.getpid()
+            self._lock = threading.RLock()
+        return self._lock
+
+    def synchronize(self) -> None:
+        if self._executor is not None:
+            self._executor.wait()
+        self.latch.check()
+
+    def check_between_steps(self, event: str) -> None:
+        if self._executor is not None:
+            self._executor.check_between_steps(event)
+
+    def step(self, groups: list[Group], state: States, request: StepRequest) -> None:
+        start = time.perf_counter()
+        with self.exclusive(state):
+            request, executor = self._request or request, self.executor
+            if self.profile.refusals:
+                self._check_profile(self.profile, groups)
+            self.latch.check()
+            plan = executor.plan(groups, state, request)
+
+            self.grad_norm, norm_seconds, calls = None, 0.0, []
+            if self.max_grad_norm is not None:
+                norm_start = time.perf_counter()
+                request = self._clipped(request, plan, groups, self.max_grad_norm)
+                norm_seconds = time.perf_counter() - norm_start
+            if request.overflowed or not math.isfinite(self.grad_norm or 0.0):
+                self._skip(warn=not request.overflowed)
+            else:
+                try:
+                    calls = stats.profiled("update", self._apply)(executor, plan, request)
+                except BaseException as error:
+                    self.latch.reraise(error)
+            self.times = StepTimes(time.perf_counter() - start, norm_seconds, calls)
+        for message in self.engine.take_warnings():
+            warnings.warn(f"hostadam: {message}", RuntimeWarning, stacklevel=1)
+
+    def _apply(self, executor: Executor, plan: Plan, request: StepRequest) -> stats.NativeSeconds:
+        if plan.needs_preparing:
+            assert isinstance(plan, FullPlan)
+            self._log_slow_paths(plan)
+            if plan.has_unready_tensors:
+                executor.wait()
+            with torch.no_grad():
+                plan.prepare(self.store, self.profile, self.latch)
+        calls = executor.apply(plan, request)
+        self.updated_elements += plan.batch.elements
+        return calls
+
+    def _log_slow_paths(self, plan: FullPlan) -> None:
+        if "delegated" not in self._logged and (names := plan.delegated_names()):
+            self._logged.add("delegated")
+            _log.warning(
+                "hostadam: torch's own Adam updates %s%s, and keeps that state on the parameter's "
+                "device, because the kernel takes only dense fp32, bf16 and fp16 tensors",
+                *(names[0], f" and {len(names) - 1} more" if names[1:] else ""),
+            )
+        if "moved" not in self._logged and (nbytes := plan.state_bytes_on_a_gpu()):
+            self._logged.add("moved")
+            _log.warning(
+                "hostadam: this step found %s of optimizer state on a GPU, and copies it back to "
+                "the host. RL trainers put it there at each phase when their own optimizer offload "
+                "is on, as verl's optimizer_offload does. That takes the GPU memory that hostadam "
+                "saves, and two copies of the state each time, so turn such a setting off",
+                memory.gib(nbytes),
+            )
+
+    def measure(self, groups: list[Group], state: States) -> float | None:
+        """Returns the norm that the next step will find, or None without `max_grad_norm`."""
+        if self.max_grad_norm is None:
+            return None
+        with self.exclusive(state):
+            self.latch.check()
+            return self._norm(self.executor.plan(groups, state, PLAIN), groups)
+
+    @torch.no_grad()
+    def _norm(self, plan: Plan, groups: list[Group]) -> float:
+        self.executor.wait()
+        params = (param for group in groups for param in group["params"])
+        return clipping.global_norm(*plan.gradients(), params, self.grad_norm_group, self.engine)
+
+    def _clipped(
+        self, request: StepRequest, plan: Plan, groups: list[Group], limit: float
+    ) -> StepRequest:
+        multiplier = request.grad_multiplier
+        self.grad_norm = abs(multiplier) * stats.profiled("grad_norm", self._norm)(plan, groups)
+        factor = clipping.clip_factor(self.grad_norm, limit)
+        return StepRequest(multiplier * factor, *request[1:])
+
+    def _skip(self, warn: bool) -> None:
+        self.skipped_steps += 1
+        if warn:
+            warnings.warn(
+                f"hostadam: skipped a step because the gradient norm is {self.grad_norm} "
+                f"({self.skipped_steps} skipped so far)",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def load(self, read: Callable[[], Checkpoint], groups: list[Group], state: States) -> None:
+        """Replaces the groups' settings and the state in place."""
+        with self.exclusive(state):
+            # A failure is no obstacle here, since a load is the way to recover from one.
+            with contextlib.suppress(_core.PartialStep):
+                self.executor.wait()
+            saved = read()
+            load = Load(saved, state, self.store, self.profile)
+            self.executor.abandon_step()
+            self.latch.set("loading a state dict was interrupted")
+            for group, settings in zip(groups, saved.groups, strict=True):
+                group.clear()
+                group.update(settings)
+            load.finish(state)
+            self.latch.reset()

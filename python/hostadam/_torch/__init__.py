@@ -1,0 +1,1 @@
+"""What hostadam assumes of torch: layouts, tensor subclasses, and every private name."""

@@ -1,0 +1,40 @@
+"""The manual's snippets run, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from hostadam.__main__ import main
+
+ROOT = Path(__file__).parents[3]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    pattern = rf"^```{language}\n(.*?)^```"
+    return [code for page in PAGES for code in re.findall(pattern, page.read_text(), re.M | re.S)]
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=lambda _: "snippet")
+def test_python(tmp_path, monkeypatch, code):
+    monkeypatch.chdir(tmp_path)
+    exec(code, names := {})
+    assert names["opt"].updated_elements > 0
+
+
+@pytest.mark.parametrize("line", re.findall(r"^hostadam (plan .*)", "".join(blocks("sh")), re.M))
+def test_plans(capsys, line):
+    main(shlex.split(line, comments=True))
+    assert "hostadam.AdamW" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
