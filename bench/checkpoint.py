@@ -22,8 +22,12 @@ def load(optimizer: torch.optim.Optimizer, file: Path) -> None:
 
 
 def resume(optimizer: torch.optim.Optimizer, file: Path) -> None:
-    """hostadam moves a large checkpoint into its own memory at the next step."""
     load(optimizer, file)
+    optimizer.step()
+
+
+def resume_with_mmap(optimizer: torch.optim.Optimizer, file: Path) -> None:
+    optimizer.load_state_dict(torch.load(file, mmap=True))
     optimizer.step()
 
 
@@ -38,13 +42,13 @@ def ratios() -> dict[str, float]:
         optimizer.step()
     found = {}
     with tempfile.TemporaryDirectory() as folder:
-        for action in (save, load, resume):
+        for action in (save, load, resume, resume_with_mmap):
             contenders = {
                 name: functools.partial(action, optimizer, Path(folder, name))
                 for name, optimizer in optimizers.items()
             }
             timings = harness.interleave(contenders, rounds=7)
-            found[action.__name__] = harness.median_ratio(timings["torch"], timings["hostadam"])
+            found[action.__name__.replace("_", " ")] = harness.median_ratio(timings["torch"], timings["hostadam"])
     return found
 
 
