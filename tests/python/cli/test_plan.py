@@ -1,13 +1,10 @@
-"""`hostadam plan` and `hostadam doctor`."""
+"""`hostadam plan`."""
 
 import json
 
 import pytest
-import torch
 
-import hostadam
 from hostadam.__main__ import main
-from hostadam._step.request import StepRequest
 from twins import run_python
 
 
@@ -80,20 +77,3 @@ def test_bad_arguments(capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", *arguments])
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.gpu
-def test_doctor(capsys):
-    main(["doctor"])
-    lines = capsys.readouterr().out.splitlines()
-    topics = {line[:17].strip() for line in lines[::2]}
-    assert topics >= {"instruction set", "cores", "NUMA nodes", "memory", "huge pages", "driver"}
-    assert topics >= {"torch", "self-test", "speed"}
-    assert all(line.lstrip().startswith("-> ") for line in lines[1::2])
-
-
-def test_doctor_fails_on_a_wrong_update(monkeypatch, capsys):
-    monkeypatch.setattr(hostadam._optim.adam, "PLAIN", StepRequest(grad_multiplier=2.0))
-    with pytest.raises(SystemExit, match="1"):
-        main(["doctor"])
-    assert f"FAILED on {torch.device('cpu')}" in capsys.readouterr().out
