@@ -3,7 +3,7 @@
 import importlib
 
 from hostadam._frameworks import imports
-from hostadam._frameworks.deepspeed.engine import takeover
+from hostadam._frameworks.deepspeed import takeover
 
 __all__ = ["disable", "enable"]
 
@@ -16,9 +16,9 @@ def enable() -> None:
     """
     importlib.import_module("deepspeed")
     imports.catch_up()
-    takeover.enabled = True
+    takeover.enable()
 
 
 def disable() -> None:
     """Undoes `enable` for optimizers and engines that are built from now on."""
-    takeover.enabled = False
+    takeover.disable()

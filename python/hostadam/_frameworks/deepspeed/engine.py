@@ -5,11 +5,11 @@ import importlib
 import logging
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from hostadam._frameworks import adoption, table
 from hostadam._frameworks.deepspeed import one_pass, resume
+from hostadam._frameworks.deepspeed import takeover as takeover
 from hostadam._frameworks.patching import Function, replaced
 from hostadam._frameworks.table import When
 from hostadam._optim import attach
@@ -32,14 +32,6 @@ _PROFILE = attach.Profile(
 )
 _BY_NAME: dict[str, type[Adam]] = {"hostadam": Adam, "hostadamw": AdamW}
 _log = logging.getLogger("hostadam")
-
-
-@dataclass
-class Takeover:
-    enabled: bool = False
-
-
-takeover = Takeover()
 
 
 def _obstacle(engine: Any) -> str | None:
@@ -142,6 +134,7 @@ def _configure(configure: Function, engine: Any, client: Any, parameters: Any) -
         _prepare(client)
     with _accepted(kind):
         configure(engine, client, parameters)
+    takeover.count_an_engine()
     resume.place_loaded_state(engine.optimizer, engine.basic_optimizer)
     passes = one_pass.fold_passes(engine.optimizer, engine.basic_optimizer)
     if engine.global_rank == 0:

@@ -1,0 +1,28 @@
+"""The switch behind `hostadam.deepspeed.enable()`. It does not import DeepSpeed."""
+
+from typing import Any
+
+enabled = False
+# These are keyword-only arguments of `hostadam.Adam`.
+options: dict[str, Any] = {}
+# This counts the engines of this process that have been built on a hostadam optimizer.
+engines_taken_over = 0
+
+
+def enable(**optimizer_options: Any) -> None:
+    """From now on hostadam steps each engine that offloads Adam.
+
+    An option that DeepSpeed rules out raises only when such an engine is built.
+    """
+    global enabled, options
+    enabled, options = True, optimizer_options
+
+
+def disable() -> None:
+    global enabled, options
+    enabled, options = False, {}
+
+
+def count_an_engine() -> None:
+    global engines_taken_over
+    engines_taken_over += 1
