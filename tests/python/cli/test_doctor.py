@@ -5,6 +5,7 @@ import torch
 
 import hostadam
 from hostadam.__main__ import main
+from hostadam._step.request import StepRequest
 
 
 @pytest.mark.gpu
