@@ -21,7 +21,20 @@ std::uint64_t scramble(std::uint64_t x) {
   return x ^ (x >> 31);
 }
 
+/// Each use of noise within a step is a stream of its own, so that their errors are independent.
+constexpr std::uint64_t kWeightStream = 1;
+constexpr std::uint64_t kFirstAccumulationStream = 2;
+
+std::uint64_t step_key(std::uint64_t seed, std::int64_t step) {
+  return scramble(scramble(seed) + static_cast<std::uint64_t>(step));
+}
+
 }  // namespace
+
+std::uint64_t accumulation_noise_key(std::uint64_t seed, std::int64_t step,
+                                     std::uint64_t micro_batch) {
+  return scramble(step_key(seed, step) + kFirstAccumulationStream + micro_batch);
+}
 
 void Options::validate() const {
   // A scheduler may round lr to just below zero, and torch lets it.
@@ -53,7 +66,8 @@ Coefficients Coefficients::at_step(const Options& options, std::int64_t step,
       .inverse_sqrt_correction2 = static_cast<float>(1.0 / std::sqrt(correction2)),
       .eps = static_cast<float>(eps),
       .step_size = static_cast<float>(lr / correction1),
-      .noise_key = scramble(scramble(seed) + static_cast<std::uint64_t>(step)),
+      .noise_key = step_key(seed, step),
+      .weight_noise_key = scramble(step_key(seed, step) + kWeightStream),
   };
 }
 

@@ -48,7 +48,10 @@ struct Avx2 {
   }
   static Halves load_u8(const std::uint8_t* data) { return _mm256_cvtepu8_epi16(load(data)); }
   static Halves load_i8(const std::uint8_t* data) { return _mm256_cvtepi8_epi16(load(data)); }
-  static void store_u8(std::uint8_t* to_a, __m256i a, std::uint8_t* to_b, __m256i b) {
+  static void store_u8(std::uint8_t* to, __m256i a) {
+    store(to, _mm_packus_epi16(_mm256_castsi256_si128(a), _mm256_extracti128_si256(a, 1)));
+  }
+  static void store_both_u8(std::uint8_t* to_a, __m256i a, std::uint8_t* to_b, __m256i b) {
     const __m256i bytes = swap_middle(_mm256_packus_epi16(a, b));
     store(to_a, _mm256_castsi256_si128(bytes));
     store(to_b, _mm256_extracti128_si256(bytes, 1));

@@ -62,10 +62,7 @@ struct Avx512 {
   }
   static Halves load_u8(const std::uint8_t* data) { return _mm512_cvtepu8_epi16(load(data)); }
   static Halves load_i8(const std::uint8_t* data) { return _mm512_cvtepi8_epi16(load(data)); }
-  static void store_u8(std::uint8_t* to_a, __m512i a, std::uint8_t* to_b, __m512i b) {
-    store(to_a, _mm512_cvtepi16_epi8(a));
-    store(to_b, _mm512_cvtepi16_epi8(b));
-  }
+  static void store_u8(std::uint8_t* to, __m512i a) { store(to, _mm512_cvtepi16_epi8(a)); }
   static xsimd::batch<float, Arch> load_f16(const std::uint16_t* data) {
     return _mm512_cvtph_ps(load(data));
   }

@@ -28,10 +28,7 @@ struct Neon {
   static Halves load_i8(const std::uint8_t* data) {
     return vreinterpretq_u16_s16(vmovl_s8(vreinterpret_s8_u8(vld1_u8(data))));
   }
-  static void store_u8(std::uint8_t* to_a, uint16x8_t a, std::uint8_t* to_b, uint16x8_t b) {
-    vst1_u8(to_a, vmovn_u16(a));
-    vst1_u8(to_b, vmovn_u16(b));
-  }
+  static void store_u8(std::uint8_t* to, uint16x8_t a) { vst1_u8(to, vmovn_u16(a)); }
   static xsimd::batch<float, Arch> load_f16(const std::uint16_t* data) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(data)));
   }

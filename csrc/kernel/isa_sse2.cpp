@@ -38,10 +38,7 @@ struct Sse2 {
   static Halves load_i8(const std::uint8_t* data) {
     return _mm_srai_epi16(_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadu_si64(data)), 8);
   }
-  static void store_u8(std::uint8_t* to_a, __m128i a, std::uint8_t* to_b, __m128i b) {
-    _mm_storeu_si64(to_a, _mm_packus_epi16(a, a));
-    _mm_storeu_si64(to_b, _mm_packus_epi16(b, b));
-  }
+  static void store_u8(std::uint8_t* to, __m128i a) { _mm_storeu_si64(to, _mm_packus_epi16(a, a)); }
 
   /// Fused multiply-add in software. A product of floats is exact in double precision, and a sum
   /// that is rounded to odd there rounds to the same float as the exact sum.

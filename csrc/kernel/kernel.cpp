@@ -39,6 +39,7 @@ void for_each_array(Spans& spans, std::size_t count, const Visit& visit) {
   if_present(spans.moment_scales, blocks_in(count) * 2 * sizeof(std::int16_t));
   if_present(spans.max_exp_avg_sq, count * sizeof(float));
   if_present(spans.remainder, count * sizeof(std::int16_t));
+  if_present(spans.remainder_int8, count);
   if_present(spans.master, count * sizeof(float));
   if_present(spans.copy, count * element_bytes(spans.copy_dtype));
 }
@@ -98,12 +99,41 @@ void update_any_length(const InstructionSet& set, Spans spans, const Coefficient
     part.write_back();
   };
   // Only the rounding noise depends on the position, and int8 moments never begin at an odd one.
-  if (spans.state_dtype == StateDType::BFloat16 && spans.position % 2 != 0 && spans.count != 0) {
+  const bool has_noise =
+      spans.state_dtype == StateDType::BFloat16 || spans.weight_bits != WeightBits::Bits32;
+  if (has_noise && spans.position % 2 != 0 && spans.count != 0) {
     update_padded(PaddedPart(spans.slice(0, 1), true));
     spans = spans.slice(1, spans.count - 1);
   }
   if (spans.count >= kBlockElements) set.update_blocks(whole_blocks(spans), coefficients);
   if (spans.count % kBlockElements != 0) update_padded(PaddedPart(tail_of(spans)));
+}
+
+Transfer slice_of(Transfer transfer, std::size_t offset, std::size_t length) {
+  transfer.count = length;
+  transfer.position += offset;
+  transfer.to = static_cast<std::byte*>(transfer.to) + (offset * element_bytes(transfer.to_dtype));
+  transfer.from =
+      static_cast<const std::byte*>(transfer.from) + (offset * element_bytes(transfer.from_dtype));
+  return transfer;
+}
+
+/// Transfers less than a block, which starts at element `first` of a padded one.
+void transfer_padded(const InstructionSet& set, const Transfer& part, std::size_t first = 0) {
+  PaddedBlock to{};
+  PaddedBlock from{};
+  Transfer padded = part;
+  padded.count = kBlockElements;
+  padded.position -= first;
+  padded.to = to.data();
+  padded.from = from.data();
+  const Transfer inner = slice_of(padded, first, part.count);
+  const std::size_t to_bytes = part.count * element_bytes(part.to_dtype);
+  std::memcpy(inner.to, part.to, to_bytes);
+  std::memcpy(const_cast<void*>(inner.from), part.from,
+              part.count * element_bytes(part.from_dtype));
+  set.transfer_blocks(padded);
+  std::memcpy(part.to, inner.to, to_bytes);
 }
 
 }  // namespace
@@ -145,8 +175,17 @@ void Spans::validate() const {
   if (weight_dtype != DType::Float32 && copy != nullptr) {
     throw std::invalid_argument("only an fp32 weight takes a copy");
   }
-  if (weight_dtype == DType::BFloat16 && split == mastered) {
+  const auto is_bf16_with = [&](WeightBits bits) {
+    return weight_dtype == DType::BFloat16 && weight_bits == bits;
+  };
+  if (is_bf16_with(WeightBits::Bits32) && split == mastered) {
     throw std::invalid_argument("a bf16 weight needs either a remainder or a master");
+  }
+  if (weight_bits != WeightBits::Bits32 && (split || mastered)) {
+    throw std::invalid_argument("a remainder or a master keeps 32 bits, so weight_bits must be 32");
+  }
+  if (is_bf16_with(WeightBits::Bits24) != (remainder_int8 != nullptr)) {
+    throw std::invalid_argument("remainder_int8 goes with a bf16 weight of 24 bits, and no other");
   }
   if (weight_dtype == DType::Float16 && (split || !mastered)) {
     throw std::invalid_argument("an fp16 weight needs a master and takes no remainder");
@@ -180,23 +219,12 @@ void Kernel::transfer(const Transfer& transfer) const {
     return;
   }
   const ScopedFloatMode mode(false);
-  const std::size_t tail = transfer.count % kBlockElements;
-  Transfer part = transfer;
-  part.count -= tail;
-  set_->transfer_blocks(part);
-  if (tail == 0) return;
-
-  const std::size_t to_width = element_bytes(part.to_dtype);
-  const std::size_t from_width = element_bytes(part.from_dtype);
-  std::byte* to = static_cast<std::byte*>(part.to) + (part.count * to_width);
-  const std::byte* from = static_cast<const std::byte*>(part.from) + (part.count * from_width);
-  PaddedBlock padded_to{};
-  PaddedBlock padded_from{};
-  part.count = kBlockElements;
-  part.to = std::memcpy(padded_to.data(), to, tail * to_width);
-  part.from = std::memcpy(padded_from.data(), from, tail * from_width);
-  set_->transfer_blocks(part);
-  std::memcpy(to, part.to, tail * to_width);
+  // The noise is made for elements in twos.
+  const std::size_t head = transfer.noise_key ? std::min(transfer.position % 2, transfer.count) : 0;
+  const std::size_t tail = (transfer.count - head) % kBlockElements;
+  if (head != 0) transfer_padded(*set_, slice_of(transfer, 0, head), 1);
+  set_->transfer_blocks(slice_of(transfer, head, transfer.count - head - tail));
+  if (tail != 0) transfer_padded(*set_, slice_of(transfer, transfer.count - tail, tail));
 }
 
 double Kernel::sum_of_squares(const void* data, DType dtype, std::size_t count) const {

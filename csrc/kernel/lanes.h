@@ -12,8 +12,8 @@
 //   load_i8, load_u8, store_u8       between bytes and 16-bit lanes
 //   load_f16, store_f16              between fp16 and fp32
 //
-// It may also replace `fma`, `sqrt` and `divide` where xsimd's are not exact, and `zip` and
-// `has_nan` where it has faster ones.
+// It may also replace `fma`, `sqrt` and `divide` where xsimd's are not exact, and `zip`,
+// `has_nan` and `store_both_u8` where it has faster ones.
 
 #include <array>
 #include <cstddef>
@@ -145,6 +145,17 @@ bool has_nan(const Pair<Isa>& values) {
     return Isa::has_nan(values);
   } else {
     return xsimd::any(xsimd::isnan(values[0]) | xsimd::isnan(values[1]));
+  }
+}
+
+/// Stores the 16-bit lanes of two vectors, none above 255, as two arrays of bytes.
+template <class Isa>
+void store_both_u8(std::uint8_t* to_a, Halves<Isa> a, std::uint8_t* to_b, Halves<Isa> b) {
+  if constexpr (requires { Isa::store_both_u8(to_a, a, to_b, b); }) {
+    Isa::store_both_u8(to_a, a, to_b, b);
+  } else {
+    Isa::store_u8(to_a, a);
+    Isa::store_u8(to_b, b);
   }
 }
 

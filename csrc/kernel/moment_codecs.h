@@ -132,10 +132,11 @@ class Int8Moments : public MomentArrays<Isa, std::uint8_t> {
       for (std::size_t pair = 0; pair < kBlockPairs<Isa>; ++pair) {
         const std::size_t offset = block + (pair * H::size);
         const H sign = (H::load_aligned(tile.signs + offset) >> 8) & constant<H>(0x80);
-        Isa::store_u8(this->first + start + offset,
-                      xsimd::ssub(H::load_aligned(tile.first_levels + offset), first_scale) | sign,
-                      this->second + start + offset,
-                      xsimd::ssub(H::load_aligned(tile.second_levels + offset), second_scale));
+        store_both_u8<Isa>(
+            this->first + start + offset,
+            xsimd::ssub(H::load_aligned(tile.first_levels + offset), first_scale) | sign,
+            this->second + start + offset,
+            xsimd::ssub(H::load_aligned(tile.second_levels + offset), second_scale));
       }
     }
   }

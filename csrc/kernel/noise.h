@@ -1,6 +1,6 @@
 #pragma once
 
-// The noise that rounds the reduced moment formats.
+// The noise that rounds the reduced formats of moments, weights and sums of gradients.
 //
 // At beta2 = 0.999 a step moves the second moment by less than half a unit of a reduced format, so
 // ordinary rounding would freeze it. Adding noise below the last kept bit and truncating makes the

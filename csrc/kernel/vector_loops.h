@@ -65,9 +65,8 @@ void adam_formula(Pair<Isa>& w, Moments<Isa>& moments, const Pair<Isa>& grad, fl
 
 // The arguments come by value so that the compiler knows that no store changes them.
 template <class Isa, class GradFormat, class Weight, class Codec, class Terms>
-[[gnu::flatten, gnu::noinline]] void adam_loop(const Spans spans, const Weight weight,
-                                               const Codec codec, const Coefficients c,
-                                               const Terms terms) {
+[[gnu::flatten, gnu::noinline]] void adam_loop(const Spans spans, Weight weight, const Codec codec,
+                                               const Coefficients c, const Terms terms) {
   const auto* grad = static_cast<const typename GradFormat::Stored*>(spans.grad);
   const auto prefetch = [&](std::size_t block) {
     weight.prefetch(block);
@@ -95,13 +94,15 @@ void update_blocks(const Spans& spans, const Coefficients& coefficients) {
                        .from_gradient = coefficients.one_minus_beta1 >= 0.5F};
   // These updates move the fewest bytes, so they are the first to be bound by arithmetic. None of
   // their arrays holds fp32 or fp16, which lets them take the cheaper order of lanes.
-  if (spans.remainder != nullptr && spans.grad_dtype == DType::BFloat16 &&
-      spans.state_dtype != StateDType::Float32 && !terms.amsgrad) {
+  if (spans.weight_dtype == DType::BFloat16 && spans.master == nullptr &&
+      spans.grad_dtype == DType::BFloat16 && spans.state_dtype != StateDType::Float32 &&
+      !terms.amsgrad) {
     using Order = EvenOdd<Isa>;
     with_reduced_codec<Order>(spans, [&](auto codec) {
       const auto run = [&](auto chosen) {
-        adam_loop<Order, BFloat16Format<Order>>(spans, SplitWeight<Order>(spans), codec,
-                                                coefficients, chosen);
+        with_bf16_codec<Order>(spans, coefficients.weight_noise_key, [&](auto weight) {
+          adam_loop<Order, BFloat16Format<Order>>(spans, weight, codec, coefficients, chosen);
+        });
       };
       if (terms.coupled || terms.from_gradient) {
         run(terms);
@@ -113,7 +114,7 @@ void update_blocks(const Spans& spans, const Coefficients& coefficients) {
     });
     return;
   }
-  with_weight_codec<Isa>(spans, [&](auto weight) {
+  with_weight_codec<Isa>(spans, coefficients.weight_noise_key, [&](auto weight) {
     with_moment_codec<Isa>(spans, [&](auto codec) {
       with_format<Isa>(spans.grad_dtype, [&]<class GradFormat>(GradFormat) {
         adam_loop<Isa, GradFormat>(spans, weight, codec, coefficients, terms);
@@ -169,29 +170,52 @@ template <class Isa, class Format>
 }
 
 template <class Isa, class To, class From>
-[[gnu::flatten]] void transfer_loop(typename To::Stored* to, const typename From::Stored* from,
-                                    std::size_t count, bool add) {
-  for (std::size_t block = 0; block < count; block += kBlockElements) {
+[[gnu::flatten]] void transfer_loop(const Transfer transfer, auto store) {
+  auto* const to = static_cast<typename To::Stored*>(transfer.to);
+  const auto* const from = static_cast<const typename From::Stored*>(transfer.from);
+  for (std::size_t block = 0; block < transfer.count; block += kBlockElements) {
     prefetch_block<Isa>(to + block);
     prefetch_block<Isa>(from + block);
     for (std::size_t i = block; i < block + kBlockElements; i += kPairElements<Isa>) {
       Pair<Isa> values = From::load(from + i);
-      if (add) {
+      if (transfer.add) {
         const Pair<Isa> earlier = To::load(to + i);
         values = {earlier[0] + values[0], earlier[1] + values[1]};
       }
-      To::store(to + i, values);
+      store(to + i, values);
     }
   }
 }
 
+template <class Isa, class From>
+void transfer_stochastically(const Transfer& transfer, std::uint64_t noise_key) {
+  CounterNoise<Isa, 16> noise(transfer.position, noise_key);
+  transfer_loop<Isa, BFloat16Format<Isa>, From>(
+      transfer, [noise](std::uint16_t* to, Pair<Isa> values) mutable {
+        if (has_nan<Isa>(values)) [[unlikely]] {
+          values = with_plain_nans<Isa>(values);
+        }
+        truncated<Isa>(values, noise.next()).store_unaligned(to);
+      });
+}
+
 template <class Isa>
 void transfer_blocks(const Transfer& transfer) {
+  if (transfer.noise_key && transfer.to_dtype == DType::BFloat16) {
+    const std::uint64_t key = *transfer.noise_key;
+    if (transfer.from_dtype == DType::BFloat16) {
+      transfer_stochastically<EvenOdd<Isa>, BFloat16Format<EvenOdd<Isa>>>(transfer, key);
+    } else {
+      with_format<Isa>(transfer.from_dtype, [&]<class From>(From) {
+        transfer_stochastically<Isa, From>(transfer, key);
+      });
+    }
+    return;
+  }
   with_format<Isa>(transfer.to_dtype, [&]<class To>(To) {
     with_format<Isa>(transfer.from_dtype, [&]<class From>(From) {
-      transfer_loop<Isa, To, From>(static_cast<typename To::Stored*>(transfer.to),
-                                   static_cast<const typename From::Stored*>(transfer.from),
-                                   transfer.count, transfer.add);
+      transfer_loop<Isa, To, From>(
+          transfer, [](auto* to, const Pair<Isa>& values) { To::store(to, values); });
     });
   });
 }

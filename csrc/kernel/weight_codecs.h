@@ -2,7 +2,7 @@
 
 // How a model's weight and the host's extra state together hold an fp32 value. The model's weight
 // is the truth: whatever was written to it since the last step survives a load. The values that
-// a codec is given to store have only plain NaNs.
+// a codec is given to store have only plain NaNs. They come in order, since a store may draw noise.
 
 #include <cstddef>
 #include <cstdint>
@@ -10,6 +10,7 @@
 
 #include "kernel/formats.h"
 #include "kernel/instruction_set.h"
+#include "kernel/noise.h"
 
 namespace hostadam {
 
@@ -58,16 +59,52 @@ struct CopiedWeight : PlainWeight<Isa> {
   typename Format::Stored* copy;
 };
 
-/// The fp32 bit pattern is (weight << 16) + remainder, the remainder signed. Ties round away from
-/// zero, because ties to even would need a 65,537th remainder.
+/// The 16 bits below a bf16 weight, all of them kept.
 template <class Isa>
+struct WideRemainder {
+  WideRemainder(const Spans& spans, std::uint64_t /*noise_key*/) : data(spans.remainder) {}
+
+  [[nodiscard]] Halves<Isa> load(std::size_t i) const {
+    return halves_of<Isa>(SignedHalves<Isa>::load_unaligned(data + i));
+  }
+  BitPair<Isa> rounded(const Pair<Isa>& value) {
+    return {bits_of<Isa>(value[0]), bits_of<Isa>(value[1])};
+  }
+  void store(std::size_t i, Halves<Isa> fine) const {
+    xsimd::bitwise_cast<std::int16_t>(fine).store_unaligned(data + i);
+  }
+
+  std::int16_t* data;
+};
+
+/// The upper 8 of those bits, rounded stochastically.
+template <class Isa>
+struct ByteRemainder {
+  ByteRemainder(const Spans& spans, std::uint64_t noise_key)
+      : data(reinterpret_cast<std::uint8_t*>(spans.remainder_int8)),
+        noise(spans.position, noise_key) {}
+
+  [[nodiscard]] Halves<Isa> load(std::size_t i) const { return Isa::load_u8(data + i) << 8; }
+  BitPair<Isa> rounded(const Pair<Isa>& value) {
+    const BitPair<Isa> random = noise.next();
+    return {bits_of<Isa>(value[0]) + random[0], bits_of<Isa>(value[1]) + random[1]};
+  }
+  void store(std::size_t i, Halves<Isa> fine) const { Isa::store_u8(data + i, fine >> 8); }
+
+  std::uint8_t* data;
+  CounterNoise<Isa, 8> noise;
+};
+
+/// The fp32 bit pattern is (weight << 16) + remainder, the remainder signed. Ties round away from
+/// zero, because ties to even would need one more value of the remainder.
+template <class Isa, class Remainder>
 struct SplitWeight : WeightArrays<Isa, std::uint16_t> {
-  explicit SplitWeight(const Spans& spans)
-      : WeightArrays<Isa, std::uint16_t>(spans), remainder(spans.remainder) {}
+  SplitWeight(const Spans& spans, std::uint64_t noise_key)
+      : WeightArrays<Isa, std::uint16_t>(spans), remainder(spans, noise_key) {}
 
   void prefetch(std::size_t i) const {
     WeightArrays<Isa, std::uint16_t>::prefetch(i);
-    prefetch_block<Isa>(remainder + i);
+    prefetch_block<Isa>(remainder.data + i);
   }
 
   [[nodiscard]] Pair<Isa> load(std::size_t i) const {
@@ -76,21 +113,36 @@ struct SplitWeight : WeightArrays<Isa, std::uint16_t> {
     // Beside an old remainder, a zero would wrap to NaN and an infinity turn finite. The sum, which
     // is unsigned so that it may wrap, puts just the magnitudes from 1 to 0x7f7f above 0x80.
     const auto rank = (coarse & constant<Halves<Isa>>(0x7fff)) + constant<Halves<Isa>>(0x80);
-    const auto fine =
-        only_where<Isa>(xsimd::bitwise_cast<std::int16_t>(rank) > constant<Signed>(0x80),
-                        halves_of<Isa>(Signed::load_unaligned(remainder + i)));
+    const auto fine = only_where<Isa>(
+        xsimd::bitwise_cast<std::int16_t>(rank) > constant<Signed>(0x80), remainder.load(i));
     return Isa::join(fine, coarse + halves_of<Isa>(xsimd::bitwise_cast<std::int16_t>(fine) >> 15));
   }
 
-  void store(std::size_t i, const Pair<Isa>& value) const {
-    const Bits<Isa> first = bits_of<Isa>(value[0]);
-    const Bits<Isa> second = bits_of<Isa>(value[1]);
+  void store(std::size_t i, const Pair<Isa>& value) {
+    const auto [first, second] = remainder.rounded(value);
     const Halves<Isa> fine = Isa::low_halves(first, second);
     (Isa::high_halves(first, second) + (fine >> 15)).store_unaligned(this->target + i);
-    xsimd::bitwise_cast<std::int16_t>(fine).store_unaligned(remainder + i);
+    remainder.store(i, fine);
   }
 
-  std::int16_t* remainder;
+  Remainder remainder;
+};
+
+/// A bf16 weight with nothing beside it. It is rounded stochastically, since most updates are less
+/// than half of its last place.
+template <class Isa>
+struct RoundedWeight : WeightArrays<Isa, std::uint16_t> {
+  RoundedWeight(const Spans& spans, std::uint64_t noise_key)
+      : WeightArrays<Isa, std::uint16_t>(spans), noise(spans.position, noise_key) {}
+
+  [[nodiscard]] Pair<Isa> load(std::size_t i) const {
+    return BFloat16Format<Isa>::load(this->source + i);
+  }
+  void store(std::size_t i, const Pair<Isa>& value) {
+    truncated<Isa>(value, noise.next()).store_unaligned(this->target + i);
+  }
+
+  CounterNoise<Isa, 16> noise;
 };
 
 /// A full fp32 master, which counts only where it still rounds to the weight.
@@ -125,9 +177,21 @@ struct MasteredWeight : WeightArrays<Isa, std::uint16_t> {
   float* master;
 };
 
+/// Calls `body` with the codec of a bf16 weight that has no master.
+template <class Isa, class Body>
+void with_bf16_codec(const Spans& spans, std::uint64_t noise_key, const Body& body) {
+  if (spans.weight_bits == WeightBits::Bits16) {
+    body(RoundedWeight<Isa>(spans, noise_key));
+  } else if (spans.weight_bits == WeightBits::Bits24) {
+    body(SplitWeight<Isa, ByteRemainder<Isa>>(spans, noise_key));
+  } else {
+    body(SplitWeight<Isa, WideRemainder<Isa>>(spans, noise_key));
+  }
+}
+
 /// Calls `body` with the codec that `spans` calls for.
 template <class Isa, class Body>
-void with_weight_codec(const Spans& spans, const Body& body) {
+void with_weight_codec(const Spans& spans, std::uint64_t noise_key, const Body& body) {
   if (spans.copy != nullptr) {
     with_format<Isa>(spans.copy_dtype,
                      [&]<class Format>(Format) { body(CopiedWeight<Isa, Format>(spans)); });
@@ -138,7 +202,7 @@ void with_weight_codec(const Spans& spans, const Body& body) {
   } else if (spans.master != nullptr) {
     body(MasteredWeight<Isa, BFloat16Format<Isa>>(spans));
   } else {
-    body(SplitWeight<Isa>(spans));
+    with_bf16_codec<Isa>(spans, noise_key, body);
   }
 }
 

@@ -82,7 +82,7 @@ std::vector<Dimension> Batch::strided_layout(py::handle weight, py::handle grad)
   return layout;
 }
 
-bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, StateDType state_dtype) {
+bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, Precision precision) {
   const ParkedGradient* parked = nullptr;
   auto g = reader_.read(entry.grad);
   if (!g && py::isinstance<ParkedGradient>(entry.grad)) {
@@ -114,8 +114,7 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
     update.parked = {.data = g->data(), .dtype = *grad_dtype};
     spans.grad = nullptr;
   }
-  spans.state_dtype = state_dtype;
-  if (!entry.arrays.bind(reader_, spans, amsgrad, *g)) return false;
+  if (!entry.arrays.bind(reader_, spans, amsgrad, precision, *g)) return false;
 
   Counter counter;
   const auto steps = read_step(entry, counter);
@@ -137,7 +136,7 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, State
 
 std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& grads,
                                     const py::list& states, const Options& options, bool amsgrad,
-                                    StateDType state_dtype) {
+                                    Precision precision) {
   const std::size_t count = weights.size();
   const std::size_t first = entries_.size();
   if (first == 0) {
@@ -149,7 +148,7 @@ std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& gra
   std::vector<std::size_t> left_out;
   for (std::size_t i = 0; i < count; ++i) {
     if (i + kAhead < count) entries_[first + i + kAhead].prefetch();
-    if (!read(entries_[first + i], options, amsgrad, state_dtype)) {
+    if (!read(entries_[first + i], options, amsgrad, precision)) {
       left_out.push_back(i);
     } else if (!left_out.empty()) {
       entries_[first + i - left_out.size()] = std::move(entries_[first + i]);

@@ -34,7 +34,7 @@ class Batch {
   /// ParkedGradient.
   std::vector<std::size_t> add(const pybind11::list& weights, const pybind11::list& grads,
                                const pybind11::list& states, const Options& options, bool amsgrad,
-                               StateDType state_dtype);
+                               Precision precision);
   /// Whether `weight` is non-contiguous, and add() would take it as it is beside this gradient.
   bool takes_as_strided(pybind11::handle weight, pybind11::handle grad) {
     return !strided_layout(weight, grad).empty();
@@ -81,7 +81,7 @@ class Batch {
   std::vector<TensorUpdate> cut(const std::vector<Piece>& pieces, bool clear_grad);
   /// Empty unless takes_as_strided().
   std::vector<Dimension> strided_layout(pybind11::handle weight, pybind11::handle grad);
-  bool read(const Entry& entry, const Options& options, bool amsgrad, StateDType state_dtype);
+  bool read(const Entry& entry, const Options& options, bool amsgrad, Precision precision);
 
   bool takes_strided_;
   TensorReader reader_;

@@ -13,7 +13,7 @@ namespace {
 struct GroupSettings {
   Options options;
   bool amsgrad = false;
-  StateDType state_dtype = StateDType::Float32;
+  Precision precision;
 };
 
 struct GroupKeys {
@@ -28,6 +28,7 @@ struct GroupKeys {
   PyObject* bias_correction = interned("bias_correction");
   PyObject* seed = interned("seed");
   PyObject* state_dtype = interned("state_dtype");
+  PyObject* weight_bits = interned("weight_bits");
 };
 
 const GroupKeys& keys() {
@@ -60,15 +61,7 @@ bool read(PyObject* value, bool& flag) {
   return flag || value == Py_False;
 }
 
-bool read(PyObject* value, StateDType& dtype) {
-  if (value == nullptr || !PyUnicode_CheckExact(value)) return false;
-  const auto is = [&](const char* name, StateDType meaning) {
-    dtype = meaning;
-    return PyUnicode_CompareWithASCIIString(value, name) == 0;
-  };
-  return is("bfloat16", StateDType::BFloat16) || is("int8", StateDType::Int8) ||
-         is("float32", StateDType::Float32);
-}
+using python::read;
 
 std::optional<GroupSettings> settings_of(PyObject* group) {
   const auto needed = [&](PyObject* key, auto& to) { return read(PyDict_GetItem(group, key), to); };
@@ -88,7 +81,8 @@ std::optional<GroupSettings> settings_of(PyObject* group) {
       needed(key.decoupled_weight_decay, options.decoupled_weight_decay) &&
       needed(key.maximize, options.maximize) && needed(key.amsgrad, settings.amsgrad) &&
       optional(key.bias_correction, options.bias_correction) && optional(key.seed, options.seed) &&
-      optional(key.state_dtype, settings.state_dtype);
+      optional(key.state_dtype, settings.precision.state_dtype) &&
+      optional(key.weight_bits, settings.precision.weight_bits);
   if (!is_usual) return std::nullopt;
   try {
     options.validate();
@@ -138,8 +132,8 @@ std::unique_ptr<Batch> ready_batch(py::handle groups, py::handle state,
     }
     const auto [params, grads] = with_gradients(py::reinterpret_borrow<py::iterable>(all));
     const auto states = states_in_order(params, state.ptr(), position);
-    const auto& [options, amsgrad, state_dtype] = *settings;
-    if (!states || !batch->add(params, grads, *states, options, amsgrad, state_dtype).empty()) {
+    const auto& [options, amsgrad, precision] = *settings;
+    if (!states || !batch->add(params, grads, *states, options, amsgrad, precision).empty()) {
       return nullptr;
     }
   }

@@ -41,6 +41,27 @@ bool has_element(const TensorView& view, Element element) {
 
 }  // namespace
 
+bool read(PyObject* value, StateDType& dtype) {
+  if (value == nullptr || !PyUnicode_CheckExact(value)) return false;
+  const auto is = [&](const char* name, StateDType meaning) {
+    dtype = meaning;
+    return PyUnicode_CompareWithASCIIString(value, name) == 0;
+  };
+  return is("bfloat16", StateDType::BFloat16) || is("int8", StateDType::Int8) ||
+         is("float32", StateDType::Float32);
+}
+
+bool read(PyObject* value, WeightBits& bits) {
+  if (value == nullptr || !PyLong_CheckExact(value)) return false;
+  int overflow = 0;
+  const long count = PyLong_AsLongAndOverflow(value, &overflow);
+  const auto is = [&](WeightBits meaning) {
+    bits = meaning;
+    return count == static_cast<long>(meaning);
+  };
+  return is(WeightBits::Bits16) || is(WeightBits::Bits24) || is(WeightBits::Bits32);
+}
+
 StateArrays::StateArrays(py::handle state) {
   if (!PyDict_Check(state.ptr())) return;
   const auto& keys = interned_keys();
@@ -49,19 +70,26 @@ StateArrays::StateArrays(py::handle state) {
   }
 }
 
-bool StateArrays::bind(TensorReader& reader, Spans& spans, bool amsgrad,
+bool StateArrays::bind(TensorReader& reader, Spans& spans, bool amsgrad, Precision precision,
                        const TensorView& model) const {
+  // Python refuses this, and names the parameter.
+  if (spans.weight_dtype == DType::Float16 && precision.weight_bits != WeightBits::Bits32) {
+    return false;
+  }
+  spans.state_dtype = precision.state_dtype;
+  spans.weight_bits = precision.weight_bits;
   const StateFormat format{.weight_dtype = spans.weight_dtype,
                            .state_dtype = spans.state_dtype,
                            .amsgrad = amsgrad,
-                           .prefers_master = static_cast<bool>(tensors_[kMasterIndex])};
+                           .prefers_master = static_cast<bool>(tensors_[kMasterIndex]),
+                           .weight_bits = spans.weight_bits};
 #pragma GCC unroll 16
   for (std::size_t i = 0; i < kStateFields.size(); ++i) {
     const StateField& field = kStateFields[i];
     const Element element = field.element_in(format);
     if (element == Element::None) {
-      // Someone has assigned these moments, and Python has to convert them.
-      if (field.use == Use::Moments && tensors_[i]) return false;
+      // Someone has assigned this array or changed the format, and Python has to convert it.
+      if (field.use != Use::Amsgrad && tensors_[i]) return false;
       continue;
     }
     const auto view = reader.read(tensors_[i]);
@@ -80,12 +108,13 @@ void convert_moments(py::handle model, const py::dict& from, StateDType from_dty
                      const py::dict& to, StateDType to_dtype) {
   TensorReader reader;
   const auto view = reader.read(model);
-  Spans source{.count = view ? view->count() : 0, .state_dtype = from_dtype};
-  Spans target{.count = source.count, .state_dtype = to_dtype};
+  Spans source{.count = view ? view->count() : 0};
+  Spans target{.count = source.count};
   const StateArrays source_arrays(from);
   const StateArrays target_arrays(to);
-  if (!view || !view->is_dense() || !source_arrays.bind(reader, source, false, *view) ||
-      !target_arrays.bind(reader, target, false, *view)) {
+  if (!view || !view->is_dense() ||
+      !source_arrays.bind(reader, source, false, {from_dtype}, *view) ||
+      !target_arrays.bind(reader, target, false, {to_dtype}, *view)) {
     throw py::value_error("the moments to convert differ in layout or have the wrong dtypes");
   }
   const Kernel kernel;
@@ -118,9 +147,10 @@ void bind_schema(py::module_& module) {
       .def_readonly("key", &StateField::key)
       .def_readonly("use", &StateField::use)
       .def_readonly("values_per_block", &StateField::values_per_block)
-      .def("element_in", [](const StateField& field, DType weight_dtype, StateDType state_dtype,
+      .def("element_in", [](const StateField& field, DType weight_dtype, Precision precision,
                             bool amsgrad, bool prefers_master) {
-        return field.element_in({weight_dtype, state_dtype, amsgrad, prefers_master});
+        return field.element_in(
+            {weight_dtype, precision.state_dtype, amsgrad, prefers_master, precision.weight_bits});
       });
   module.attr("STATE_FIELDS") = py::cast(kStateFields, py::return_value_policy::copy);
   module.attr("MASTER_KEY") = kMasterKey;

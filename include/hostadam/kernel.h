@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -12,6 +13,10 @@ enum class DType : std::uint8_t { Float32, BFloat16, Float16 };
 
 /// How both moments are stored. The reduced formats round stochastically.
 enum class StateDType : std::uint8_t { Float32, BFloat16, Int8 };
+
+/// How many bits of a bf16 weight's fp32 value are kept: its own 16, and a remainder for the rest.
+/// Fewer than 32 round stochastically.
+enum class WeightBits : std::uint8_t { Bits16 = 16, Bits24 = 24, Bits32 = 32 };
 
 /// Int8 moments have two scales, one per moment, for every this many elements.
 inline constexpr std::size_t kScaleElements = 32;
@@ -54,7 +59,12 @@ struct Coefficients {
   float eps;
   float step_size;
   std::uint64_t noise_key;
+  std::uint64_t weight_noise_key;
 };
+
+/// The key of the noise that rounds a sum of gradients, for Transfer. `micro_batch` counts from 0.
+std::uint64_t accumulation_noise_key(std::uint64_t seed, std::int64_t step,
+                                     std::uint64_t micro_batch);
 
 /// `count` elements of each array of one tensor. Nothing is owned, and no alignment is needed.
 struct Spans {  // NOLINT(clang-analyzer-optin.performance.Padding): ordered for the reader
@@ -70,10 +80,14 @@ struct Spans {  // NOLINT(clang-analyzer-optin.performance.Padding): ordered for
   std::int16_t* moment_scales = nullptr;
   /// Selects AMSGrad when set.
   float* max_exp_avg_sq = nullptr;
-  /// A bf16 weight needs one of these two, an fp16 weight needs `master`, an fp32 weight neither.
-  /// Both may start as zeros.
+  /// It has no effect on an fp32 weight, and must be 32 for an fp16 one.
+  WeightBits weight_bits = WeightBits::Bits32;
+  /// A bf16 weight of 32 bits needs one of these two, and an fp16 weight needs `master`. Like the
+  /// next array, both may start as zeros.
   std::int16_t* remainder = nullptr;
   float* master = nullptr;
+  /// For a bf16 weight of 24 bits alone.
+  std::int8_t* remainder_int8 = nullptr;
   /// For a caller that keeps an fp32 master as `weight`: also receives the new weights, rounded as
   /// torch's cast rounds them.
   void* copy = nullptr;
@@ -99,6 +113,10 @@ struct Transfer {
   const void* from = nullptr;
   DType from_dtype = DType::Float32;
   bool add = false;
+  /// If set, a bf16 `to` is rounded stochastically, so that a long sum is right on average.
+  std::optional<std::uint64_t> noise_key = std::nullopt;
+  /// The index of the first element within its tensor, on which the rounding noise depends.
+  std::size_t position = 0;
 };
 
 struct InstructionSet;

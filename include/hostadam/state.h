@@ -14,16 +14,23 @@
 /// and the LibTorch optimizers all read it from here, and checkpoints use its keys.
 namespace hostadam {
 
+/// What the user chooses of a format.
+struct Precision {
+  StateDType state_dtype = StateDType::Float32;
+  WeightBits weight_bits = WeightBits::Bits32;
+};
+
 /// Everything that decides which arrays a parameter has.
 struct StateFormat {
   DType weight_dtype = DType::Float32;
   StateDType state_dtype = StateDType::Float32;
   bool amsgrad = false;
-  /// Gives a bf16 weight an fp32 master in place of a remainder.
+  /// Gives a bf16 weight of 32 bits an fp32 master in place of a remainder.
   bool prefers_master = false;
+  WeightBits weight_bits = WeightBits::Bits32;
 
-  [[nodiscard]] constexpr bool has_remainder() const {
-    return weight_dtype == DType::BFloat16 && !prefers_master;
+  [[nodiscard]] constexpr bool is_bf16_with(WeightBits bits) const {
+    return weight_dtype == DType::BFloat16 && weight_bits == bits;
   }
 };
 
@@ -73,11 +80,16 @@ constexpr Element maximum(const StateFormat& format) {
 }
 
 constexpr Element remainder(const StateFormat& format) {
-  return only_if(format.has_remainder(), Element::Int16);
+  return only_if(format.is_bf16_with(WeightBits::Bits32) && !format.prefers_master, Element::Int16);
+}
+
+constexpr Element remainder_int8(const StateFormat& format) {
+  return only_if(format.is_bf16_with(WeightBits::Bits24), Element::Int8);
 }
 
 constexpr Element master(const StateFormat& format) {
-  return only_if(format.weight_dtype != DType::Float32 && !format.has_remainder(),
+  return only_if(format.weight_dtype == DType::Float16 ||
+                     (format.is_bf16_with(WeightBits::Bits32) && format.prefers_master),
                  Element::Float32);
 }
 
@@ -97,6 +109,8 @@ inline constexpr auto kStateFields = std::to_array<StateField>({
      detail::bind<&Spans::moment_scales>, 2},
     {"max_exp_avg_sq", Use::Amsgrad, detail::maximum, detail::bind<&Spans::max_exp_avg_sq>},
     {"remainder", Use::WeightPrecision, detail::remainder, detail::bind<&Spans::remainder>},
+    {"remainder_int8", Use::WeightPrecision, detail::remainder_int8,
+     detail::bind<&Spans::remainder_int8>},
     {kMasterKey, Use::WeightPrecision, detail::master, detail::bind<&Spans::master>},
 });
 

@@ -9,6 +9,7 @@ SCALE_ELEMENTS: int
 STATE_FIELDS: list[StateField]
 
 _Piece: TypeAlias = tuple[int, int, int, Tensor | None]
+_Precision: TypeAlias = tuple[str, int]
 
 class OutOfMemory(MemoryError): ...
 class PartialStep(RuntimeError): ...
@@ -53,7 +54,7 @@ class StateField:
     use: Use
     values_per_block: int
     def element_in(
-        self, weight_dtype: DType, state_dtype: StateDType, amsgrad: bool, prefers_master: bool, /
+        self, weight_dtype: DType, precision: _Precision, amsgrad: bool, prefers_master: bool, /
     ) -> Element: ...
 
 class StepSeconds:
@@ -119,7 +120,7 @@ class Batch:
         states: list[dict[str, Any] | None],
         options: Options,
         amsgrad: bool,
-        state_dtype: StateDType,
+        precision: _Precision,
         /,
     ) -> list[int]: ...
     def takes_as_strided(self, weight: Tensor, grad: object, /) -> bool: ...

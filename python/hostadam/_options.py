@@ -1,8 +1,9 @@
 """Hyperparameters: from what users write in a parameter group to what the kernel takes."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +12,8 @@ from hostadam import _core
 Group = dict[str, Any]
 
 STATE_DTYPES = tuple(_core.StateDType.__members__)
+WEIGHT_BITS = (32, 24, 16)
+ACCUMULATION_DTYPES = ("float32", "bfloat16")
 
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
@@ -67,12 +70,60 @@ def seed(value: Any) -> int:
     return int(text)
 
 
-def state_dtype(value: Any) -> str:
+def _dtype(option: str, value: Any, allowed: tuple[str, ...]) -> str:
     name = str(value).strip().lower().removeprefix("torch.")
     name = _DTYPE_ALIASES.get(name, name)
-    if name not in STATE_DTYPES:
-        raise ValueError(f"state_dtype must be float32, bfloat16 or int8, but is {value!r}")
+    if name not in allowed:
+        choices = f"{', '.join(allowed[:-1])} or {allowed[-1]}"
+        raise ValueError(f"{option} must be {choices}, but is {value!r}")
     return name
+
+
+def state_dtype(value: Any) -> str:
+    return _dtype("state_dtype", value, STATE_DTYPES)
+
+
+def accumulation_dtype(value: Any) -> str:
+    return _dtype("accumulation_dtype", value, ACCUMULATION_DTYPES)
+
+
+def weight_bits(value: Any) -> int:
+    if (bits := number("weight_bits", value)) not in WEIGHT_BITS:
+        raise ValueError(f"weight_bits must be 32, 24 or 16, but is {value!r}")
+    return int(bits)
+
+
+def byte_count(value: Any, name: str) -> int:
+    """Reads a number of bytes, or a size such as "20GiB" (2**30 each) or "20GB" (10**9 each).
+
+    A bare "20G" is GiB, as it is to Slurm, Docker and `free`.
+    """
+    text = re.sub(r"[_\s]|,(?=\d{3}(?!\d))", "", str(value).lower())
+    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)(?:([kmgt])(i?b?)|b?)", text)
+    nbytes = math.inf
+    if match:
+        power = 1 + "kmgt".index(match[2]) if match[2] else 0
+        nbytes = float(match[1]) * (1000 if match[3] == "b" else 1024) ** power
+    if not nbytes < 2**62:
+        raise ValueError(
+            f"{name} must be a number of bytes or a size such as '20GiB', but is {value!r}"
+        )
+    return int(nbytes)
+
+
+PRECISION_KEYS = ("state_dtype", "weight_bits")
+
+
+class Precision(NamedTuple):
+    """The options of a group that choose the format of its state. They have the group's keys."""
+
+    state_dtype: str = "float32"
+    weight_bits: int = 32
+
+    @staticmethod
+    def of(group: Mapping[str, Any]) -> "Precision":
+        keys = filter(group.__contains__, PRECISION_KEYS)
+        return Precision(**{key: _OPTIONAL[key](group[key]) for key in keys})
 
 
 def state_dtype_of(group: Mapping[str, Any]) -> str:
@@ -80,7 +131,17 @@ def state_dtype_of(group: Mapping[str, Any]) -> str:
 
 
 # Groups have these keys only where the user gave them, so that by default they are exactly torch's.
-_OPTIONAL: dict[str, Callable[[Any], Any]] = {"state_dtype": state_dtype, "seed": seed}
+_OPTIONAL: dict[str, Callable[[Any], Any]] = {
+    "state_dtype": state_dtype,
+    "weight_bits": weight_bits,
+    "seed": seed,
+}
+_DEFAULTS = {**Precision()._asdict(), "seed": 0}
+
+
+def unless_default(**options: Any) -> Group:
+    """Returns those of our own group options that a group has to hold."""
+    return {key: value for key, value in options.items() if _OPTIONAL[key](value) != _DEFAULTS[key]}
 
 
 def normalized(group: Group) -> Group:

@@ -1,4 +1,4 @@
-// The last bits: fused multiply-add, NaNs, and the stochastic rounding of the reduced moments.
+// The last bits: fused multiply-add, NaNs, and the stochastic rounding of moments and weights.
 
 #include <gtest/gtest.h>
 
@@ -71,6 +71,35 @@ struct ReducedSample {
   std::vector<std::uint16_t> first;
   std::vector<std::uint16_t> second;
   std::vector<std::int16_t> scales;
+};
+
+/// A sample with bf16 weights of 24 or 16 bits, whose own remainder holds the same values in 32.
+struct ShortWeights {
+  ShortWeights(ReducedSample start, WeightBits kept) : wide(std::move(start)), bits(kept) {
+    for (std::int16_t& remainder : wide.sample.remainder) {
+      bytes.push_back(static_cast<std::int8_t>(bits == WeightBits::Bits24 ? remainder >> 8 : 0));
+      remainder = static_cast<std::int16_t>(bytes.back() * 256);
+    }
+  }
+
+  Spans spans() {
+    Spans result = wide.spans();
+    result.weight_bits = bits;
+    result.remainder = nullptr;
+    if (bits == WeightBits::Bits24) result.remainder_int8 = bytes.data();
+    return result;
+  }
+
+  /// How far weight `i` lies beyond the exact one, in units of its last place.
+  [[nodiscard]] double error(const Sample& exact, std::size_t i) const {
+    const std::uint32_t stored = (wide.sample.weight_bits(i) << 16) + (bytes[i] * 256);
+    const double excess = 1.0 * stored - bits_of(static_cast<float>(exact.precise_weight(i)));
+    return std::ldexp(excess, static_cast<int>(bits) - 32);
+  }
+
+  ReducedSample wide;
+  WeightBits bits;
+  std::vector<std::int8_t> bytes;
 };
 
 /// Fails unless each stored moment is one of the two neighbours of the exact one, or lies at the
@@ -212,6 +241,63 @@ TEST_P(RoundingTest, EachElementRoundsWithoutBiasAndApartFromOthersAndFromTheLas
         }
       }
       EXPECT_NEAR(overall, 0, limit / std::sqrt(kCount));
+    }
+  }
+}
+
+TEST_P(RoundingTest, AStepOfShortWeightsIsThatOf32BitsRoundedForAnyCutAndInstructionSet) {
+  const Kernel narrowest(Kernel::available().back());
+  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp): the test is to be the same in every run
+  for (const WeightBits bits : {WeightBits::Bits24, WeightBits::Bits16}) {
+    for (const StateDType state : kReduced) {
+      for (const Format& format : every_format()) {
+        if (format.weight != DType::BFloat16 || format.mastered) continue;
+        const std::size_t count = 1 + (random() % 700);
+        const Options options{.decoupled_weight_decay = count % 3 != 0, .seed = count};
+        const Coefficients coefficients = Coefficients::at_step(options, 3, count % 2 ? 1.0 : 0.7);
+        ShortWeights whole({{format, count, 6}, state}, bits);
+        ShortWeights cut = whole;
+        ReducedSample exact = whole.wide;
+        kernel_.update(exact.spans(), coefficients);
+        narrowest.update(whole.spans(), coefficients);
+        for (std::size_t i = 0, length = 0; i < count; i += length) {
+          length = state == StateDType::Int8 ? kScaleElements : 1 + (random() % 70);
+          kernel_.update(cut.spans().slice(i, std::min(length, count - i)), coefficients);
+        }
+        ASSERT_TRUE(cut.wide.has_bits_of(whole.wide) && cut.bytes == whole.bytes) << format;
+        ASSERT_TRUE(whole.wide.first == exact.first && whole.wide.second == exact.second);
+        for (std::size_t i = 0; i < count; ++i) {
+          ASSERT_LT(std::abs(whole.error(exact.sample, i)), 1) << format << ", " << i;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(RoundingTest, ShortWeightsRoundWithoutBiasAndApartFromTheirMoments) {
+  constexpr std::size_t kCount = 64;
+  constexpr int kSteps = 3000;
+  const double limit = 2.5 / std::sqrt(kSteps);
+  const Options options{.bias_correction = false};
+  const Format format{.weight = DType::BFloat16, .grad = DType::BFloat16};
+  for (const WeightBits bits : {WeightBits::Bits24, WeightBits::Bits16}) {
+    const ShortWeights start({{format, kCount, 3}, StateDType::BFloat16}, bits);
+    Sample exact = start.wide.widened();
+    kernel_.update(exact.spans(), Coefficients::at_step(options, 1));
+    std::vector<double> bias(kCount);
+    std::vector<double> covariance(kCount);
+    for (int step = 1; step <= kSteps; ++step) {
+      ShortWeights sample = start;
+      kernel_.update(sample.spans(), Coefficients::at_step(options, step));
+      for (std::size_t i = 0; i < kCount; ++i) {
+        const double excess = 1.0 * bits_of(sample.wide.moment(0, i)) - bits_of(exact.exp_avg[i]);
+        bias[i] += sample.error(exact, i) / kSteps;
+        covariance[i] += sample.error(exact, i) * std::ldexp(excess, -16) / kSteps;
+      }
+    }
+    for (std::size_t i = 0; i < kCount; ++i) {
+      ASSERT_NEAR(bias[i], 0, limit) << i;
+      ASSERT_NEAR(covariance[i], 0, limit / 2) << i;
     }
   }
 }

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 #include <cfenv>
 #include <cmath>
@@ -228,6 +229,60 @@ TEST_P(KernelTest, TransferCopiesOrAddsBetweenAnyTwoFormats) {
   }
 }
 
+TEST_P(KernelTest, AStochasticSumKeepsWhatRoundingToNearestLoses) {
+  constexpr std::size_t kCount = 4099;
+  constexpr int kMicroBatches = 256;
+  for (const DType from : {DType::Float32, DType::BFloat16, DType::Float16}) {
+    // Each term is an eighth of the last place of a sum, which stays between 1 and 2.
+    Sample term({.grad = from}, kCount, 1);
+    for (std::size_t i = 0; i < kCount; ++i) term.set_grad_bits(i, encode(from, 0x1p-10F));
+    std::vector<std::uint16_t> sum(kCount, 0x3f80);
+    for (int micro_batch = 0; micro_batch < kMicroBatches; ++micro_batch) {
+      kernel_.transfer({kCount, sum.data(), DType::BFloat16, term.grad.data(), from, true,
+                        accumulation_noise_key(0, 1, micro_batch)});
+    }
+    // Each element has made a binomial number of steps.
+    const double variance = kMicroBatches * (1.0 / 8) * (7.0 / 8);
+    double squares = 0;
+    for (const std::uint16_t bits : sum)
+      squares += std::pow(bits - 0x3f80 - (kMicroBatches / 8), 2);
+    EXPECT_NEAR(squares / kCount, variance, variance / 4);
+  }
+}
+
+TEST_P(KernelTest, AStochasticSumIsANeighbourOfTheExactOneForAnyCutAndInstructionSet) {
+  constexpr std::size_t kCount = 300;
+  const Kernel narrowest(Kernel::available().back());
+  for (const DType from : {DType::Float32, DType::BFloat16, DType::Float16}) {
+    Sample term({.grad = from}, kCount, 1);
+    term.set_grad_bits(5, 0xffffffff);
+    term.set_grad_bits(6, encode(from, -HUGE_VALF));
+    const Sample start({.grad = DType::BFloat16}, kCount, 2);
+    const auto sum_in_runs = [&](const Kernel& kernel, std::size_t length) {
+      Sample sum = start;
+      for (std::size_t i = 0; i < kCount; i += length) {
+        kernel.transfer({std::min(length, kCount - i), &sum.grad[2 * i], DType::BFloat16,
+                         &term.grad[i * element_bytes(from)], from, true,
+                         accumulation_noise_key(7, 3, 1), i});
+      }
+      return sum;
+    };
+    const Sample whole = sum_in_runs(narrowest, kCount);
+    for (std::size_t length = 1; length <= 100; ++length) {
+      ASSERT_EQ(sum_in_runs(kernel_, length).grad, whole.grad) << length;
+    }
+    EXPECT_TRUE(std::isnan(whole.grad_value(5)));
+    EXPECT_EQ(whole.grad_value(6), -HUGE_VAL);
+    for (std::size_t i = 7; i < kCount; ++i) {
+      const auto bits = [](double value) {
+        return std::bit_cast<std::int32_t>(static_cast<float>(value));
+      };
+      const double exact = start.grad_value(i) + term.grad_value(i);
+      ASSERT_LT(std::abs(bits(whole.grad_value(i)) - bits(exact)), 1 << 16) << i;
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, KernelTest, ::testing::ValuesIn(Kernel::available()),
                          [](const auto& isa) { return std::string(isa.param); });
 
@@ -239,6 +294,14 @@ TEST(KernelArguments, AreRefusedWhereTheFormulaHasNoMeaning) {
   EXPECT_THROW(Coefficients::at_step({}, 1, HUGE_VAL), std::invalid_argument);
   Sample unmastered({.weight = DType::Float16}, 1, 0);
   EXPECT_THROW(unmastered.spans().validate(), std::invalid_argument);
+  Sample split({.weight = DType::BFloat16}, 1, 0);
+  Spans spans = split.spans();
+  spans.weight_bits = WeightBits::Bits16;
+  EXPECT_THROW(spans.validate(), std::invalid_argument);
+  spans.remainder = nullptr;
+  EXPECT_NO_THROW(spans.validate());
+  spans.weight_bits = WeightBits::Bits24;
+  EXPECT_THROW(spans.validate(), std::invalid_argument);
 }
 
 }  // namespace

@@ -37,7 +37,9 @@ class Adam(torch.optim.Adam):
 
     Args:
         state_dtype: how the moments are stored: "float32", "bfloat16" or "int8". Also per group.
-        seed: of the noise with which the last two formats round.
+        weight_bits: how much of a bf16 weight's fp32 value is kept: 32, 24 or 16 bits, of which
+            the host holds all but 16. Also per group.
+        seed: of the noise with which the reduced formats of both options round.
         num_threads: the most threads for the update; by default, this rank's share of the CPUs.
         max_grad_norm: clips the global norm within the update, leaving `.grad` as it is. A step
             whose norm is not finite is skipped with a warning.
@@ -63,6 +65,7 @@ class Adam(torch.optim.Adam):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         state_dtype: str | torch.dtype = "float32",
+        weight_bits: int = 32,
         seed: int = 0,
         num_threads: int | None = None,
         max_grad_norm: float | None = None,
@@ -80,11 +83,8 @@ class Adam(torch.optim.Adam):
             "differentiable": differentiable,
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
+            **_options.unless_default(state_dtype=state_dtype, weight_bits=weight_bits, seed=seed),
         }
-        if _options.state_dtype(state_dtype) != "float32":
-            defaults["state_dtype"] = state_dtype
-        if _options.seed(seed) != 0:
-            defaults["seed"] = seed
         self._runner = Runner(num_threads, max_grad_norm, grad_norm_group)
         Optimizer.__init__(self, params, _options.normalized(defaults))
         registry.add(self)
@@ -139,8 +139,9 @@ class Adam(torch.optim.Adam):
             param_group.update(_options.normalized({**self.defaults, **param_group}))
         super().add_param_group(param_group)
         try:
+            precision = _options.Precision.of(param_group)
             for param in param_group["params"]:
-                schema.check_shardable(param, _options.state_dtype_of(param_group))
+                schema.check_suits(param, precision)
         except ValueError:
             self.param_groups.pop()
             raise
@@ -336,6 +337,7 @@ class AdamW(Adam, torch.optim.AdamW):
         differentiable: bool = False,
         fused: bool | None = None,
         state_dtype: str | torch.dtype = "float32",
+        weight_bits: int = 32,
         seed: int = 0,
         num_threads: int | None = None,
         max_grad_norm: float | None = None,
@@ -355,6 +357,7 @@ class AdamW(Adam, torch.optim.AdamW):
             fused=fused,
             decoupled_weight_decay=True,
             state_dtype=state_dtype,
+            weight_bits=weight_bits,
             seed=seed,
             num_threads=num_threads,
             max_grad_norm=max_grad_norm,

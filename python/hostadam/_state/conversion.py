@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hostadam._options import Precision
 from hostadam._state import entries, schema
 from hostadam._state.profile import Profile
 from hostadam._state.schema import Array, State
@@ -15,6 +16,7 @@ from hostadam._torch import layouts, shards
 Keep = Callable[[str, Tensor], Tensor | None]
 
 _MOMENTS = schema.KEYS_BY_USE["moments"]
+_CONVERTED = (*_MOMENTS, *schema.WEIGHT_PRECISION)
 
 
 class Wanted(NamedTuple):
@@ -23,12 +25,16 @@ class Wanted(NamedTuple):
     param: Tensor
     source: State
     amsgrad: bool
-    state_dtype: str
+    precision: Precision | str
     # For a load, this is given each key and tensor that the kernel could use in place. It returns
     # the tensor to keep, or None to have it copied. A step keeps them all.
     keep: Keep | None = None
     # If the source has no moments, this gives them as floats when their turn comes.
     decode: Callable[[], State] | None = None
+
+    @property
+    def state_dtype(self) -> str:
+        return self.precision if isinstance(self.precision, str) else self.precision.state_dtype
 
 
 class Conversion:
@@ -38,12 +44,16 @@ class Conversion:
         self.param, self._amsgrad = wanted.param, wanted.amsgrad
         self._is_load = wanted.keep is not None
         self.is_delegated = shards.is_delegated(self.param)
-        self._state_dtype = "float32" if self.is_delegated else wanted.state_dtype
+        chosen = wanted.precision
+        chosen = Precision(chosen) if isinstance(chosen, str) else chosen
+        self._precision = (
+            Precision() if self.is_delegated else schema.precision_for(self.param, chosen)
+        )
         self.source = entries.in_force(wanted.source, self.param)
         self.decode = wanted.decode
         self.recodes = self.decode is not None or self._recodes()
 
-        replaced = schema.KEYS if self._is_load or self.is_delegated else _MOMENTS
+        replaced = schema.KEYS if self._is_load or self.is_delegated else _CONVERTED
         self.result = {key: value for key, value in self.source.items() if key not in replaced}
         if "step" in self.source or not self._is_load:
             steps = self.source.get("step", 0)
@@ -55,7 +65,7 @@ class Conversion:
 
     def _recodes(self) -> bool:
         """Int8 blocks follow the order in memory, so a change of layout is a conversion too."""
-        to_int8 = self._state_dtype == "int8"
+        to_int8 = self._precision.state_dtype == "int8"
         has_floats = not self.source.keys().isdisjoint(schema.FLOAT_MOMENTS)
         if (codes := self.source.get(schema.INT8_MOMENTS[0])) is None:
             return to_int8 and has_floats
@@ -66,14 +76,22 @@ class Conversion:
         if self.is_delegated:
             return schema.moment_arrays(self.param, "float32") if self.recodes else []
         if not self._is_load:
-            return schema.arrays(self.param, self.source, self._amsgrad, self._state_dtype)
-        present = {*self.source, *(_MOMENTS if self.recodes else ())}
-        found = schema.arrays(self.param, self.source, True, self._state_dtype)
-        return [array for array in found if array.key in present]
+            return schema.arrays(self.param, self.source, self._amsgrad, self._precision)
+        found = schema.arrays(self.param, self.source, True, self._precision)
+        return [array for array in found if self._is_recoded(array) or self._key_for(array)]
+
+    def _is_recoded(self, array: Array) -> bool:
+        return self.recodes and array.key in _MOMENTS
+
+    def _key_for(self, array: Array) -> str | None:
+        """Returns the source's key for an array. A remainder can be made from any low bits."""
+        is_remainder = array.key in schema.WEIGHT_PRECISION and not array.dtype.is_floating_point
+        keys = (array.key, *(schema.WEIGHT_PRECISION if is_remainder else ()))
+        return next(filter(self.source.__contains__, keys), None)
 
     def _keep_or_add(self, array: Array, keep: Keep | None) -> None:
-        is_recoded = self.recodes and array.key in _MOMENTS
-        value = None if is_recoded else entries.source_of(self.source, array.key)
+        key = None if self._is_recoded(array) else self._key_for(array)
+        value = None if key is None else entries.source_of(self.source, key)
         kept = None
         if value is not None and array.is_met_by(value):
             kept = value if keep is None else keep(array.key, value)
@@ -88,7 +106,7 @@ class Conversion:
         if not self.recodes:
             return 0
         floats, codes = (schema.moment_arrays(self.param, name) for name in ("float32", "int8"))
-        from_int8, to_int8 = codes[0].key in self.source, self._state_dtype == "int8"
+        from_int8, to_int8 = codes[0].key in self.source, self._precision.state_dtype == "int8"
         arrays, count = (
             (codes, 2 + to_int8) if from_int8 else (floats, 1 + (self.decode is not None))
         )

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from hostadam import _core, _options
-from hostadam._options import Group
+from hostadam._options import Group, Precision
 from hostadam._state import checkpoint, entries, pool, schema
 from hostadam._state.checkpoint import Checkpoint, SavedEntry
 from hostadam._state.conversion import Wanted
@@ -54,7 +54,9 @@ def _keep(live: Mapping[str, Any], profile: Profile, key: str, value: Tensor) ->
     return value if profile.keeps_views and can_be_used else None
 
 
-def _wanted(saved: SavedEntry, state: Mapping[Tensor, Any], profile: Profile) -> Wanted:
+def _wanted(
+    saved: SavedEntry, precision: Precision, state: Mapping[Tensor, Any], profile: Profile
+) -> Wanted:
     source = {
         key: value if key in (*schema.KEYS, "step") else copy.deepcopy(value)
         for key, value in saved.entry.items()
@@ -62,7 +64,7 @@ def _wanted(saved: SavedEntry, state: Mapping[Tensor, Any], profile: Profile) ->
     if saved.steps is not None:
         source["step"] = saved.steps
     keep = functools.partial(_keep, host_arrays(state.get(saved.param)), profile)
-    return Wanted(saved.param, source, True, saved.state_dtype, keep, saved.decode)
+    return Wanted(saved.param, source, True, precision, keep, saved.decode)
 
 
 class Load:
@@ -74,7 +76,12 @@ class Load:
         self._saved, self._store = saved, store
         self._releases = _is_private.get() and not profile.keeps_views
         self._unclaimed = copy.deepcopy(saved.unclaimed)
-        wanted = [_wanted(entry, state, profile) for entry in saved.entries]
+        precisions = {
+            param: precision
+            for group, precision in zip(saved.groups, map(Precision.of, saved.groups), strict=True)
+            for param in group["params"]
+        }
+        wanted = [_wanted(one, precisions[one.param], state, profile) for one in saved.entries]
         self._reservation = store.reserve_load(wanted, profile, state, self._releases)
 
     def finish(self, state: MutableMapping[Any, Any]) -> None:
@@ -99,7 +106,7 @@ def move_into_pool(
     groups: list[Group], state: MutableMapping[Any, Any], store: Store, profile: Profile
 ) -> None:
     """Loads the state of an optimizer that has just been unpickled, and releases the original."""
-    saved = Checkpoint([], [], {})
+    saved = Checkpoint(groups, [], {})
     for group in groups:
         for param in dict.fromkeys(filter(state.__contains__, group["params"])):
             # An entry that is invalid stays as it is, for the next step to report.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hostadam import _core
+from hostadam._options import Precision
 from hostadam._torch import layouts, shards
 
 State = dict[str, Any]
@@ -44,11 +45,12 @@ def dtypes(
     weight_dtype: torch.dtype = torch.float32,
     amsgrad: bool = False,
     prefers_master: bool = False,
+    weight_bits: int = 32,
 ) -> Mapping[str, torch.dtype]:
     """Returns the key and dtype of each array of a format. The defaults give just the moments."""
     weight = _core.DType.__members__[str(weight_dtype).removeprefix("torch.")]
     names = {
-        key: field.element_in(weight, native_dtype(state_dtype), amsgrad, prefers_master).name
+        key: field.element_in(weight, (state_dtype, weight_bits), amsgrad, prefers_master).name
         for key, field in _FIELDS.items()
     }
     return {key: getattr(torch, name) for key, name in names.items() if name != "none"}
@@ -64,8 +66,11 @@ INT8_MOMENTS = tuple(dtypes("int8"))
 WEIGHT_PRECISION = KEYS_BY_USE["weight_precision"]
 # These are the arrays that torch's Adam has too.
 TORCH_KEYS = tuple(dtypes("float32", amsgrad=True))
-# A cast destroys the arrays of integers, all of which this format has.
-INTEGER_DTYPES = dtypes("int8", torch.bfloat16)
+# A cast destroys the arrays of integers, all of which these formats have.
+INTEGER_DTYPES = {
+    **dtypes("int8", torch.bfloat16),
+    **dtypes("int8", torch.bfloat16, weight_bits=24),
+}
 
 
 def like(key: str, param: Tensor) -> Tensor:
@@ -75,13 +80,16 @@ def like(key: str, param: Tensor) -> Tensor:
     return torch.empty(-(-param.numel() // _core.SCALE_ELEMENTS), width, device="meta")
 
 
-def arrays(param: Tensor, state: Mapping[str, Any], amsgrad: bool, state_dtype: str) -> list[Array]:
-    """Returns the arrays that a step needs. A master or a remainder in `state` stays in use."""
+def arrays(
+    param: Tensor, state: Mapping[str, Any], amsgrad: bool, precision: Precision
+) -> list[Array]:
+    """Returns the arrays that a step needs. A master or a remainder of 32 bits stays in use."""
     # FSDP1 saves a parameter's state only if all of it has one dtype.
     prefers_master = _core.MASTER_KEY in state or (
         shards.is_fsdp1(param) and not any(key in state for key in WEIGHT_PRECISION)
     )
-    found = dtypes(state_dtype, param.dtype, amsgrad, prefers_master)
+    state_dtype, weight_bits = precision
+    found = dtypes(state_dtype, param.dtype, amsgrad, prefers_master, weight_bits)
     return [Array(key, like(key, param), dtype) for key, dtype in found.items()]
 
 
@@ -89,23 +97,56 @@ def moment_arrays(param: Tensor, state_dtype: str) -> list[Array]:
     return [Array(key, like(key, param), dtype) for key, dtype in dtypes(state_dtype).items()]
 
 
-def bytes_per_element(state_dtype: str, weight_dtype: torch.dtype = torch.float32) -> float:
+def bytes_per_element(
+    state_dtype: str, weight_dtype: torch.dtype = torch.float32, weight_bits: int = 32
+) -> float:
     """Counts the state of one element of a weight. An fp32 weight has just its moments."""
     return sum(
         dtype.itemsize * (_FIELDS[key].values_per_block / _core.SCALE_ELEMENTS or 1)
-        for key, dtype in dtypes(state_dtype, weight_dtype).items()
+        for key, dtype in dtypes(state_dtype, weight_dtype, weight_bits=weight_bits).items()
     )
 
 
-def refusal(param: Tensor, state_dtype: str) -> str | None:
-    """Says why the way in which `param` is sharded rules out this format."""
+def precision_for(param: Tensor, precision: Precision) -> Precision:
+    """A DTensor whose shards would cut int8 blocks gets the next more exact format."""
+    if precision.state_dtype == "int8" and shards.is_dtensor(param) and not has_whole_blocks(param):
+        return precision._replace(state_dtype="bfloat16")
+    return precision
+
+
+def has_whole_blocks(param: Tensor) -> bool:
+    return shards.has_rows_in_multiples_of(param, _core.SCALE_ELEMENTS)
+
+
+def checkpoint_format(group: Mapping[str, Any]) -> int:
+    """Returns the first format whose readers understand the state of this group."""
+    state_dtype, weight_bits = Precision.of(group)
+    shards_int8 = state_dtype == "int8" and any(map(shards.is_dtensor, group["params"]))
+    return 2 if weight_bits == 24 or shards_int8 else 1
+
+
+def refusal(param: Tensor, precision: Precision) -> str | None:
+    """Says why the dtype of `param`, or the way in which it is sharded, rules out this format."""
+    state_dtype, weight_bits = precision
     if state_dtype == "int8" and shards.is_sharded(param):
         return "int8 state cannot be resharded, so it is not for FSDP or DTensors"
     if state_dtype == "bfloat16" and shards.is_fsdp1(param):
         return "FSDP1 saves state of one dtype only; bfloat16 state needs FSDP2"
+    if weight_bits == 24 and param.dtype == torch.bfloat16 and shards.is_fsdp1(param):
+        return "FSDP1 saves state of one dtype only; weight_bits=24 needs FSDP2"
+    is_trained = param.requires_grad or param.grad is not None
+    if weight_bits != 32 and param.dtype == torch.float16 and is_trained:
+        return (
+            f"weight_bits={weight_bits} is for bfloat16 weights; a float16 weight needs its whole "
+            "fp32 master, so use weight_bits=32 or load the model in bfloat16"
+        )
     return None
 
 
-def check_shardable(param: Tensor, state_dtype: str) -> None:
-    if reason := refusal(param, state_dtype):
+def check_suits(param: Tensor, precision: Precision) -> None:
+    if reason := refusal(param, precision):
         raise ValueError(reason)
+
+
+def check_shardable(param: Tensor, state_dtype: str) -> None:
+    check_suits(param, Precision(state_dtype))

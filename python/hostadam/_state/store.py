@@ -13,7 +13,8 @@ from torch import Tensor
 
 from hostadam import _core, _options
 from hostadam._host import memory
-from hostadam._state import pool, schema
+from hostadam._options import Precision
+from hostadam._state import low_bits, pool, schema
 from hostadam._state.conversion import Conversion, Wanted
 from hostadam._state.int8_entry import Int8Entry
 from hostadam._state.profile import Profile
@@ -61,8 +62,16 @@ def _alternatives(arrays: list[Array], profile: Profile) -> dict[str, int]:
     return {
         f"state_dtype={name!r}": rest + int(elements * schema.bytes_per_element(name))
         for name in _options.STATE_DTYPES
-        if profile.allows(name) and not any(schema.refusal(param, name) for param in params)
+        if profile.allows(name)
+        and not any(schema.refusal(param, Precision(name)) for param in params)
     }
+
+
+def _copy(source: Tensor, target: Tensor) -> None:
+    if target.is_floating_point() or source.dtype == target.dtype:
+        target.copy_(source)
+    else:
+        low_bits.convert(source, target)
 
 
 def _convert_moments(source: dict[str, Tensor], target: dict[str, Tensor]) -> None:
@@ -85,13 +94,17 @@ class Store:
         self._engine = engine
         self.numa_node = numa_node
 
-    def allocate(self, arrays: Sequence[Array], zeroed: bool = True) -> list[Tensor]:
+    def allocate(
+        self, arrays: Sequence[Array], zeroed: bool = True, checked: bool = True
+    ) -> list[Tensor]:
         """Returns zero-filled tensors for this rank's parts, or raises MemoryError.
 
-        Without `zeroed` the caller touches their pages first, which is faster for a copy.
+        Without `zeroed` the caller touches their pages first, which is faster for a copy. Without
+        `checked` it also checks that the host has room for them.
         """
         sizes = [array.nbytes for array in arrays]
-        memory.check(sum(sizes), {}, alone=True)
+        if checked:
+            memory.check(sum(sizes), {}, alone=True)
         blocks = _core.allocate_blocks(sizes, self.numa_node)
         if zeroed:
             self._engine.first_touch(blocks)
@@ -145,7 +158,7 @@ class Store:
             for array, value in conversion.missing:
                 tensor = pool.tensor_over(next(blocks), array)
                 if value is not None:
-                    tensor.copy_(shards.local_array(value))
+                    _copy(shards.local_array(value), tensor)
                 state[array.key] = shards.sharded_like(array.like, tensor)
             if conversion.recodes:
                 decoded = {} if conversion.decode is None else conversion.decode()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hostadam import _core, _options
-from hostadam._options import Group
+from hostadam._options import Group, Precision
 from hostadam._state import entries, schema
 from hostadam._state.conversion import Wanted
 from hostadam._state.profile import Profile
@@ -27,15 +27,20 @@ class GroupSettings(NamedTuple):
 
     options: _core.Options
     amsgrad: bool
-    state_dtype: _core.StateDType
+    precision: Precision
 
     @staticmethod
     def of(group: Group, index: int) -> "GroupSettings":
         return GroupSettings(
             _options.kernel_options(group, index),
             _options.flag("amsgrad", group["amsgrad"]),
-            schema.native_dtype(_options.state_dtype_of(group)),
+            Precision.of(group),
         )
+
+    def for_param(self, param: Tensor) -> "GroupSettings":
+        """The format of a DTensor may differ from that of its group."""
+        precision = schema.precision_for(param, self.precision)
+        return self if precision is self.precision else self._replace(precision=precision)
 
 
 # It is given a group's parameters and their gradients, and returns what the kernel is to read.
@@ -73,8 +78,14 @@ class _GroupPlan:
 
     def add_to(self, batch: _core.Batch) -> list[int]:
         """Returns the positions that the batch could not take as they are."""
-        states = self.states if self._is_plain else list(map(shards.local_state, self.states))
-        return batch.add(self.weights, self.grads, states, *self.settings)
+        if self._is_plain:
+            return batch.add(self.weights, self.grads, self.states, *self.settings)
+        left_out = []
+        for i, param in enumerate(self.params):
+            state, settings = shards.local_state(self.states[i]), self.settings.for_param(param)
+            if batch.add([self.weights[i]], [self.grads[i]], [state], *settings):
+                left_out.append(i)
+        return left_out
 
     def check(self, i: int) -> Delegated | None:
         """Raises ValueError unless this parameter can be updated, by torch if one is returned."""
@@ -90,7 +101,7 @@ class _GroupPlan:
                 raise ValueError("its state was replaced after its early update")
             else:
                 layouts.check_pair(self.weights[i], grad.tensor, is_offloaded=True)
-            schema.check_shardable(param, self.settings.state_dtype.name)
+            schema.check_suits(param, self.settings.precision)
             if self.states[i] is not None:
                 entries.check(self.states[i], param)
         except ValueError as error:
@@ -98,8 +109,8 @@ class _GroupPlan:
         return delegated
 
     def wanted(self, i: int) -> Wanted:
-        _, amsgrad, state_dtype = self.settings
-        return Wanted(self.params[i], self.states[i] or {}, amsgrad, state_dtype.name)
+        _, amsgrad, precision = self.settings
+        return Wanted(self.params[i], self.states[i] or {}, amsgrad, precision)
 
     def restride(self, i: int, batch: _core.Batch) -> None:
         """Replaces a weight or a gradient whose layout the kernel cannot walk with a copy."""

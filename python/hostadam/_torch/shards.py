@@ -26,6 +26,19 @@ def is_sharded(param: Tensor) -> bool:
     return is_dtensor(param) or is_fsdp1(param)
 
 
+def has_rows_in_multiples_of(param: Any, length: int) -> bool:
+    """Whether on every rank each row of this DTensor is contiguous and a multiple of `length`.
+
+    The number of ranks that share the first dimension, as FSDP2's do, never changes the answer.
+    """
+    if param.ndim < 2 or not param.is_contiguous():
+        return False
+    for count, placement in zip(param.device_mesh.shape, param.placements, strict=True):
+        if getattr(placement, "dim", None) == param.ndim - 1:
+            length *= count
+    return bool(param.shape[-1] % length == 0)
+
+
 def _unwrapped(wrapper: Any) -> Any:
     names = set(wrapper.__tensor_flatten__()[0]) - _DERIVED_TENSORS
     if len(names) != 1:

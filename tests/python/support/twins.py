@@ -27,6 +27,9 @@ def precise(weight, state):
     if "remainder" in state:
         bits = weight.float().view(torch.int32) + state["remainder"].int()
         return bits.view(torch.float32)
+    if "remainder_int8" in state:
+        bits = weight.float().view(torch.int32) + 256 * state["remainder_int8"].int()
+        return bits.view(torch.float32)
     return weight.float()
 
 
