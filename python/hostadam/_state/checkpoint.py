@@ -1,4 +1,4 @@
-"""Reading a state dict: ours, torch's or DeepSpeed's. docs/checkpoints.md describes the format."""
+"""Reading a state dict: ours or another library's. docs/checkpoints.md describes the format."""
 
 import copy
 import warnings
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hostadam import _options
 from hostadam._options import Group
-from hostadam._state import entries, pool, schema
+from hostadam._state import foreign, pool, schema
 from hostadam._state.schema import State
 from hostadam._torch import layouts, shards
 
@@ -153,6 +153,8 @@ def read(
         )
 
     checkpoint = Checkpoint([], [], dict(saved_state))
+    # All of bitsandbytes' Adams decay in the decoupled way, and their groups do not say so.
+    implied = {_DECAY_MODE: True} if any(map(foreign.is_bitsandbytes, saved_state.values())) else {}
     for index, (saved, live) in enumerate(zip(saved_groups, live_groups, strict=True)):
         if not isinstance(saved, dict) or not isinstance(saved.get("params"), list | tuple):
             raise ValueError(f"saved parameter group {index} is not a dict with a list 'params'")
@@ -164,19 +166,19 @@ def read(
                 f"not {len(live['params'])}"
             )
         _check_keys(saved["params"], live["params"], saved_state)
-        checkpoint.groups.append(_merged_group(saved, live, defaults, keep_decay_mode))
+        checkpoint.groups.append(_merged_group(implied | saved, live, defaults, keep_decay_mode))
 
         found, state_dtype = [], _options.state_dtype_of(live)
         for key, param in zip(saved["params"], live["params"], strict=True):
             if key not in checkpoint.unclaimed:
                 continue
-            found.append(SavedEntry(param, checkpoint.unclaimed.pop(key), state_dtype))
             try:
                 schema.check_shardable(param, state_dtype)
-                entries.check(found[-1].entry, param)
+                entry, steps, decode = foreign.checked(checkpoint.unclaimed.pop(key), saved, param)
             except ValueError as error:
                 name = layouts.describe(live, index, param)
                 raise ValueError(f"cannot load {name}: {error}") from None
+            found.append(SavedEntry(param, entry, state_dtype, steps, decode))
         is_fused_adams = _is_deepspeeds(saved) and "amsgrad" not in saved
         checkpoint.entries.extend(_with_fused_adams_steps(found) if is_fused_adams else found)
     return checkpoint
