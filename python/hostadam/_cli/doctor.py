@@ -1,4 +1,4 @@
-"""Checks this machine and this installation, and says what to do about each finding."""
+"""Checks this machine and this installation, and gives advice where there is some."""
 
 import argparse
 import importlib.metadata
@@ -17,6 +17,7 @@ from hostadam._frameworks import table
 from hostadam._frameworks.deepspeed.one_pass import KNOWN_VERSION
 from hostadam._host import cores, memory, system
 from hostadam._optim.adam import AdamW
+from hostadam._state import schema
 
 _TIMED_ELEMENTS = 1 << 25
 
@@ -59,8 +60,8 @@ def _processor() -> Iterator[Finding]:
 def _memory() -> Iterator[Finding]:
     for room in memory.rooms():
         found = f"{memory.gib(room.free_bytes)} free under {room.limit}"
-        holds = f"That holds fp32 state for {room.free_bytes / 1e10:.1f}B bf16 parameters"
-        yield Finding("memory", found, f"{holds}; `hostadam plan` sizes a job.")
+        params = room.free_bytes / schema.bytes_per_element("float32", torch.bfloat16)
+        yield Finding("memory", f"{found}: float32 state for {params / 1e9:.1f}B bf16 parameters")
     setting = "/sys/kernel/mm/transparent_hugepage/enabled"
     mode = "".join(re.findall(r"\[(\w+)\]", system.read(setting))) or "not offered"
     advice = (
@@ -144,7 +145,7 @@ def _speed(device: str) -> Finding:
         seconds.append(optimizer.stats()["last_step_seconds"]["total"])
     rate = _TIMED_ELEMENTS / statistics.median(seconds)
     found = f"{rate / 1e9:.2f}B bf16 parameters a second from {device}"
-    return Finding("speed", found, f"A 7B model would take {7e9 / rate:.1f} s a step on this rank.")
+    return Finding("speed", f"{found}: {7e9 / rate:.1f} s to update 7B on this rank")
 
 
 def findings() -> Iterator[Finding]:
@@ -166,7 +167,8 @@ def main(args: argparse.Namespace) -> None:
     failed = False
     for finding in findings():
         print(f"{finding.topic:17}{finding.found}", flush=True)
-        print(f"{'':17}-> {finding.advice or 'Nothing to do.'}")
+        if finding.advice:
+            print(f"{'':17}-> {finding.advice}")
         failed |= finding.failed
     if failed:
         sys.exit(1)
