@@ -26,6 +26,16 @@ def _adapt_torch(torch: ModuleType) -> None:
     _collectives.replace_nccl(torch)
 
 
+def _hide_triton(import_utils: ModuleType) -> None:
+    """TRL asks transformers whether it can use Triton, which needs a real driver."""
+    vars(import_utils)["is_triton_available"] = lambda *_, **__: False
+
+
+def _avoid_mixed_products(trl_kernels: ModuleType) -> None:
+    """A product of 16-bit matrices into an fp32 one has no CPU kernel, and TRL has another way."""
+    vars(trl_kernels)["_MM_OUT_DTYPE_DEVICES"] = ()
+
+
 def _fail_after_a_race() -> None:
     if race := _control.take_race():
         print(f"simulated GPU: exiting with 1, because {race}", file=sys.stderr)
@@ -42,4 +52,6 @@ def install() -> None:
     when_imported("torch", _adapt_torch)
     when_imported("deepspeed.ops.adam.fused_adam", _optimizers.replace_fused_adam)
     when_imported("bitsandbytes", _optimizers.replace_bitsandbytes)
+    when_imported("transformers.utils.import_utils", _hide_triton)
+    when_imported("trl.kernels.chunked_logprob", _avoid_mixed_products)
     atexit.register(_fail_after_a_race)
