@@ -9,20 +9,17 @@ from typing import Any
 import torch
 from transformers import HfArgumentParser, Trainer, TrainingArguments
 
-import hostadam
+import hostadam  # noqa: F401  # This makes optim="hostadam" valid.
 from help_text import causal_lm, samples_for
 
 
 def main(argv: list[str] | None = None) -> Any:
     parser = HfArgumentParser(TrainingArguments)
     parser.add_argument("--model", help="a Hugging Face name or folder; default: a toy")
+    parser.set_defaults(optim="hostadam")
     args, own = parser.parse_args_into_dataclasses(argv)
-    trainer = Trainer(
-        causal_lm(own.model, torch.bfloat16),
-        args,
-        train_dataset=samples_for(own.model),
-        optimizer_cls_and_kwargs=(hostadam.AdamW, {}),  # the one added line
-    )
+    model = causal_lm(own.model, torch.bfloat16)
+    trainer = Trainer(model, args, train_dataset=samples_for(own.model))
     trainer.train(args.resume_from_checkpoint)
     return trainer
 

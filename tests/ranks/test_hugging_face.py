@@ -37,6 +37,7 @@ def forget():
 def _fresh_state(deepspeed_engines):
     yield
     forget()
+    hostadam.disable()
 
 
 def inner(trainer):
@@ -54,7 +55,7 @@ def check(folder, run, run_stock, arguments, tolerance, copies=1):
 
     def launch(main, name, *more):
         forget()
-        hostadam.deepspeed.disable()
+        hostadam.disable()
         trainer = main(
             [*ARGUMENTS, *map(str, arguments), "--output_dir", str(folder / name), *more]
         )
@@ -72,11 +73,13 @@ def check(folder, run, run_stock, arguments, tolerance, copies=1):
     assert_near(toys.moments(inner(whole)), toys.moments(inner(stock)), tolerance)
 
 
-def script(kind=None, enable=False, dtype=torch.float32, overlap=None):
+def script(kind=None, enable=False, dtype=torch.float32, overlap=None, takeover=None, words=()):
     def main(argv):
         if enable:
             hostadam.deepspeed.enable()
-        (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(argv)
+        if takeover is not None:
+            hostadam.enable(**takeover)
+        (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses([*argv, *words])
         trainer = Trainer(
             causal_lm(None, dtype),
             args,
@@ -114,6 +117,45 @@ def zero2_with_no_optimizer(folder):
 @pytest.mark.parametrize("run", [script(enable=True), script(hostadam.AdamW)])
 def test_accelerates_substitution(folder, zero2_with_no_optimizer, run):
     check(folder, run, script(), zero2_with_no_optimizer, 1e-4)
+
+
+def deepspeed_arguments(folder, offload=None, optimizer=None):
+    config = json.loads(ZERO3.read_text())
+    config["zero_optimization"].update(stage=2, offload_optimizer=offload or {"device": "none"})
+    block = config.pop("optimizer")
+    if optimizer is not None:
+        config["optimizer"] = {**block, "type": optimizer}
+    folder.mkdir(exist_ok=True)
+    (path := folder / f"{dist.get_rank()}.json").write_text(json.dumps(config))
+    return ["--deepspeed", str(path)]
+
+
+@pytest.mark.parametrize("way", ["fsdp", "zero", "zero-offload"])
+def test_the_takeover_of_a_sharded_job(folder, way):
+    """The job asks for bitsandbytes, and runs as with the AdamW that this stands for."""
+    arguments = ["--fsdp", "full_shard auto_wrap", "--fsdp_config", '{"version": 2}']
+    if way != "fsdp":
+        arguments = deepspeed_arguments(folder, {"device": "cpu"} if "offload" in way else None)
+    run = script(takeover={}, words=["--optim=paged_adamw_8bit"])
+    check(folder, run, script(), arguments, 1e-4)
+
+
+def test_our_name_applies_to_the_optimizer_of_deepspeeds_config(folder):
+    def run(optimizer, *words):
+        forget()
+        arguments = deepspeed_arguments(folder, {"device": "cpu"}, optimizer)
+        return script()([*ARGUMENTS, *arguments, "--output_dir", str(folder), *words])
+
+    ours, stock = (
+        run("AdamW", "--optim=hostadam", "--optim_args=num_threads=1,seed=3"),
+        run("AdamW"),
+    )
+    toys.assert_kernel_ran_on_shards(inner(ours), PARAMETERS, 4)
+    assert inner(ours).defaults["seed"] == 3
+    assert_near(losses(ours), losses(stock))
+    assert_near(toys.moments(inner(ours)), toys.moments(inner(stock)), 1e-4)
+    with pytest.raises(ValueError, match="the DeepSpeed config has the optimizer 'Lamb'"):
+        run("Lamb", "--optim=hostadam")
 
 
 @pytest.mark.parametrize("shards", [False, True])
@@ -159,12 +201,15 @@ def test_a_third_party_adamw_stays_decoupled(folder, zero2_with_no_optimizer):
     assert all(group["decoupled_weight_decay"] for group in optimizer.param_groups)
 
 
-def test_accelerate_alone_resumes_on_the_host(folder):
+@pytest.mark.parametrize("kind", [hostadam.AdamW, torch.optim.AdamW])
+def test_accelerate_alone_resumes_on_the_host(folder, kind):
+    hostadam.enable()
+
     def begin():
         forget()
         accelerator = Accelerator()
         module = toys.model(torch.bfloat16)
-        optimizer = hostadam.AdamW(module.parameters(), **SETTINGS)
+        optimizer = kind(module.parameters(), **SETTINGS)
         return accelerator, *accelerator.prepare(module, optimizer)
 
     accelerator, module, optimizer = begin()

@@ -120,6 +120,19 @@ def test_follows_stock_and_resumes_to_the_same_bits(folder, name):
     assert_same(toys.moments(resumed.bare_optimizer), toys.moments(whole.bare_optimizer))
 
 
+@pytest.mark.parametrize("name", ["16-mixed", "fsdp-full", "deepspeed_stage_2"])
+def test_the_takeover_continues_a_stock_run(folder, request, name):
+    setup, _, tolerance, shards = SETUPS[name]
+    stock = fit(torch.optim.AdamW, setup, 6)
+    fit(torch.optim.AdamW, setup, 3, save=folder)
+    request.addfinalizer(hostadam.disable)
+    hostadam.enable()
+    ours = fit(torch.optim.AdamW, setup, 6, resume=folder)
+    toys.assert_kernel_ran_on_shards(ours.bare_optimizer, PARAMETERS * (1 if shards else RANKS), 3)
+    assert_near(ours.losses, stock.losses[3:], tolerance)
+    assert_near(toys.moments(ours.bare_optimizer), toys.moments(stock.bare_optimizer), tolerance)
+
+
 @pytest.mark.parametrize(("kind", "device"), [(hostadam.AdamW, "cpu"), (torch.optim.AdamW, "cuda")])
 def test_only_our_state_stays_on_the_host_at_a_resume(kind, device):
     module = toys.model()

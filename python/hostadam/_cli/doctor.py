@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from hostadam import _core
-from hostadam._frameworks import table
+from hostadam._frameworks import table, takeover
 from hostadam._frameworks.deepspeed.one_pass import KNOWN_VERSION
 from hostadam._host import cores, memory, system
 from hostadam._optim.adam import AdamW
@@ -121,7 +121,9 @@ def _self_test(device: str) -> Finding:
     generator = torch.Generator().manual_seed(0)
     start, *grads = torch.randn(4, 300_001, generator=generator).bfloat16()
     param, twin = start.to(device, copy=True), start.float()
-    ours, theirs = AdamW([param], lr=0.1), torch.optim.AdamW([twin], lr=0.1, foreach=False)
+    # Under `hostadam run`, the reference would be taken over too.
+    with takeover.suspended():
+        ours, theirs = AdamW([param], lr=0.1), torch.optim.AdamW([twin], lr=0.1, foreach=False)
     try:
         for grad in grads:
             param.grad, twin.grad = grad.to(device), grad.float()

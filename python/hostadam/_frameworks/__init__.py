@@ -12,6 +12,8 @@ from hostadam._frameworks import (
     hugging_face,
     lightning,
     table,
+    takeover,
+    trainer_arguments,
     zero_redundancy,
 )
 from hostadam._frameworks.deepspeed import engine
@@ -25,7 +27,9 @@ __all__ = [
     "grad_scaler",
     "hugging_face",
     "lightning",
+    "takeover",
+    "trainer_arguments",
     "zero_redundancy",
 ]
 
-attach.on_each_optimizer(table.apply_all)
+attach.on_each_optimizer(lambda: table.apply(table.When.FIRST_OPTIMIZER))

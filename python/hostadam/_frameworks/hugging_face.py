@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from hostadam._frameworks import adoption, table
-from hostadam._frameworks.deepspeed.engine import takeover
-from hostadam._frameworks.patching import Function, replaced, wrapped
+from hostadam._frameworks import table
+from hostadam._frameworks.deepspeed import takeover
+from hostadam._frameworks.patching import Function, wrapped
 from hostadam._frameworks.table import When
 from hostadam._optim import attach
 from hostadam._optim.adam import Adam
@@ -58,11 +58,12 @@ def forward_our_attributes(wrapper_class: type) -> None:
 )
 def keep_the_optimizer(substitute: Function, optimizer: Any) -> Any:
     """Under ZeRO offload, Accelerate builds a DeepSpeedCPUAdam in place of any optimizer."""
-    if ours(optimizer) or (takeover.enabled and adoption.can_adopt(optimizer)):
+    if ours(optimizer):
         return optimizer
     substituted = substitute(optimizer)
     # It takes 8-bit and other third-party AdamW classes for Adam with L2 decay.
-    if ours(substituted) and "adamw" in type(optimizer).__name__.lower():
+    is_adamw = "adamw" in type(optimizer).__name__.lower()
+    if takeover.enabled and is_adamw and hasattr(substituted, "adam_w_mode"):
         substituted.adam_w_mode = True
     return substituted
 
@@ -102,27 +103,6 @@ def _resuming(accelerator: Any, optimizers: list[Any]) -> Iterator[None]:
     read = functools.partial(_read_optimizer_file, all(map(ours, optimizers)))
     with wrapped(torch, "load", read), attach.private_dicts():
         yield
-
-
-@table.wraps(
-    _TRAINER,
-    "Trainer.create_optimizer",
-    "to pass on the learning rate, betas and epsilon",
-    When.IMPORT,
-)
-def honour_the_arguments(create: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
-    """With `optimizer_cls_and_kwargs`, Trainer drops its own learning rate, betas and eps."""
-    kind, given = getattr(self, "optimizer_cls_and_kwargs", None) or (None, {})
-    if not (isinstance(kind, type) and issubclass(kind, Adam)):
-        return create(self, *args, **kwargs)
-    settings = {
-        "lr": self.args.learning_rate,
-        "betas": (self.args.adam_beta1, self.args.adam_beta2),
-        "eps": self.args.adam_epsilon,
-        **given,
-    }
-    with replaced(self, "optimizer_cls_and_kwargs", (kind, settings)):
-        return create(self, *args, **kwargs)
 
 
 @table.wraps(

@@ -1,14 +1,21 @@
-"""Acting on a module once someone else has imported it. This file needs only the standard library,
-because `hostadam run` loads it at the start of every Python process."""
+"""Acting on a module once someone else has imported it.
+
+`hostadam run` loads this file at the start of every Python process. So it imports nothing that
+Python has not loaded already: `typing` and `importlib.util` would take 10 ms.
+"""
+
+from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
-from types import ModuleType
-from typing import Any
 
-Action = Callable[[ModuleType], object]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    Action = Callable[[ModuleType], object]
 
 
 class _Watcher:
@@ -23,9 +30,11 @@ class _Watcher:
     ) -> ModuleSpec | None:
         if name not in self.waiting or name in self._searching:
             return None
+        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
         self._searching.add(name)
         try:
-            spec = find_spec(name)
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec = next(filter(None, specs), None)
         finally:
             self._searching.remove(name)
         if spec is not None and spec.loader is not None:

@@ -1,7 +1,7 @@
 """The table of every function of another library that hostadam replaces for the whole process.
 
 A row is applied once its module has been imported, by someone else. A patch that cannot be applied
-never breaks that import, and is reported as soon as there is an optimizer that would need it.
+never breaks that import, and is reported as soon as an optimizer or the takeover needs it.
 """
 
 import enum
@@ -22,6 +22,7 @@ class When(enum.Enum):
 
     IMPORT = "at import"
     FIRST_OPTIMIZER = "with the first optimizer"
+    TAKEOVER = "with enable() or hostadam run"
 
 
 class Status(enum.Enum):
@@ -60,7 +61,7 @@ class Patch:
             getattr(owner, name)
         except AttributeError:
             self.status = Status.NOT_NEEDED if self._optional else Status.MISSING
-            if _has_optimizer:
+            if _reached != {When.IMPORT}:
                 self.report_a_miss()
             return
         self._install(owner, name)
@@ -76,12 +77,12 @@ class Patch:
 
 
 PATCHES: list[Patch] = []
-_has_optimizer = False
+_reached = {When.IMPORT}
 
 
 def _add(patch: Patch) -> None:
     PATCHES.append(patch)
-    if patch.when is When.IMPORT or _has_optimizer:
+    if patch.when in _reached:
         patch.schedule()
 
 
@@ -116,11 +117,16 @@ def extends(
     return decorate
 
 
-def apply_all() -> None:
-    """Applies what has waited for an optimizer, and reports each patch that is missing."""
-    global _has_optimizer
-    _has_optimizer = True
+def apply(when: When) -> None:
+    """Applies the rows that have waited for this moment, and reports each patch that is missing."""
+    _reached.add(when)
     imports.catch_up()
     for patch in PATCHES:
-        patch.schedule()
-        patch.report_a_miss()
+        if patch.when in _reached:
+            patch.schedule()
+            patch.report_a_miss()
+
+
+def apply_all() -> None:
+    for when in When:
+        apply(when)

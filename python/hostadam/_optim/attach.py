@@ -20,7 +20,7 @@ from hostadam._state.conversion import Wanted
 from hostadam._state.loading import private_dicts
 from hostadam._state.profile import Profile
 from hostadam._step.request import Piece, Pieces, StepRequest
-from hostadam._torch import private
+from hostadam._torch import layouts, private, shards
 
 __all__ = [
     "BYTES_IN_FLIGHT",
@@ -127,3 +127,30 @@ def adopt(optimizer: Any, kind: type[Adam], **options: Any) -> None:
             return type(optimizer).step(optimizer, *args, **kwargs)
 
         vars(optimizer)["step"] = step
+
+
+def disown(optimizer: Any, kind: type, defaults: dict[str, Any]) -> None:
+    """Undoes `adopt` for an optimizer with no state, given the class and defaults that it had."""
+    optimizer.overlap(None)
+    for group in optimizer.param_groups:
+        for key in optimizer.defaults.keys() - defaults.keys():
+            group.pop(key, None)
+    registry.live.discard(optimizer)
+    optimizer.__class__ = kind
+    vars(optimizer).update(defaults=defaults)
+    del vars(optimizer)["_runner"]
+
+
+def expected_size(optimizer: Adam) -> tuple[int, int]:
+    """Returns how many elements this rank trains, and the host bytes that their state will take."""
+    elements, nbytes = 0, 0.0
+    for group in optimizer.param_groups:
+        state_dtype, weight_bits = _options.Precision.of(group)
+        for param in (p for p in group["params"] if p.requires_grad):
+            # ZeRO-3 empties each parameter, and notes its size.
+            count = getattr(param, "ds_numel", None) or shards.local(param).numel()
+            elements += count
+            if param.dtype in layouts.KERNEL_DTYPES and not shards.is_delegated(param):
+                width = schema.bytes_per_element(state_dtype, param.dtype, weight_bits)
+                nbytes += count * (width + torch.float32.itemsize * group["amsgrad"])
+    return elements, round(nbytes)

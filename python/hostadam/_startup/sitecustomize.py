@@ -1,39 +1,56 @@
-"""`hostadam run` puts this folder on PYTHONPATH, so that every Python process starts here."""
+"""`hostadam run` puts this folder on PYTHONPATH, so that every Python process starts here.
 
+hostadam is imported only once the process has imported torch, which many helpers never do.
+"""
+
+import atexit
 import importlib.machinery
-import importlib.util
 import os
 import sys
-from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_NOTICE = os.environ.get("HOSTADAM_RUN_NOTICE", "")
 
 
-def _execute(spec: importlib.machinery.ModuleSpec | None) -> ModuleType | None:
-    if spec is None or spec.loader is None:
-        return None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _enable(_: ModuleType) -> None:
+def _import_hostadam(_: object) -> None:
     try:
-        from hostadam._frameworks.deepspeed import engine
+        importlib.import_module("hostadam")
     except ImportError as error:
-        # Not an ImportError, which callers take to mean that DeepSpeed is not installed.
-        raise RuntimeError(f"hostadam run: {sys.executable} cannot import hostadam") from error
-    engine.takeover.enabled = True
+        # The command may start helpers from other environments, and those must go on working.
+        print(f"hostadam run: {sys.executable} runs without hostadam: {error}", file=sys.stderr)
 
 
-# By its path: importing the package would import torch, also in launchers and helper processes.
-if _imports := _execute(
-    importlib.util.spec_from_file_location(
-        "_hostadam_imports", f"{_HERE}/../_frameworks/imports.py"
-    )
-):
-    _imports.when_imported("deepspeed", _enable)
+def _enable(_: object) -> None:
+    from hostadam._cli import run
 
-# The environment's own sitecustomize, which this one hides.
-_others = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-_execute(importlib.machinery.PathFinder.find_spec("sitecustomize", _others))
+    run.enable_in_this_process()
+
+
+def _print_notice() -> None:
+    """The command's own process can print it before the shell's prompt or the container's end."""
+    if _NOTICE.endswith(f".{os.getpid()}") and os.path.exists(_NOTICE):
+        with open(_NOTICE) as notice:
+            print(notice.read(), end="", file=sys.stderr)
+        os.remove(_NOTICE)
+
+
+def _run_the_environments_sitecustomize() -> None:
+    """This file hides that one."""
+    others = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        from importlib.util import module_from_spec
+
+        spec.loader.exec_module(module_from_spec(spec))
+
+
+# It is loaded by its path, because importing the package would import torch.
+_imports = type(sys)("_hostadam_imports")
+importlib.machinery.SourceFileLoader(
+    _imports.__name__, f"{_HERE}/../_frameworks/imports.py"
+).exec_module(_imports)
+# These are two steps, since it may be the program's own `import hostadam` that imports torch.
+_imports.when_imported("torch", _import_hostadam)
+_imports.when_imported("hostadam", _enable)
+atexit.register(_print_notice)
+_run_the_environments_sitecustomize()

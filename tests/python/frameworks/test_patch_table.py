@@ -16,11 +16,11 @@ from twins import run_python
 @pytest.mark.frameworks
 def test_every_patch_applies():
     table.apply_all()
-    for patch in table.PATCHES:
+    # apex needs a CUDA compiler, so test_takeover.py has an imitation of it.
+    patches = [patch for patch in table.PATCHES if not patch.module.startswith("apex.")]
+    for patch in patches:
         importlib.import_module(patch.module)
-    assert {patch.status for patch in table.PATCHES} - {table.Status.NOT_NEEDED} == {
-        table.Status.APPLIED
-    }
+    assert {patch.status for patch in patches} - {table.Status.NOT_NEEDED} == {table.Status.APPLIED}
 
 
 def test_only_what_must_is_patched_before_the_first_optimizer():
@@ -39,7 +39,7 @@ def test_a_missing_target_breaks_no_import_and_is_reported_once(monkeypatch, tmp
     (tmp_path / "changed_framework.py").write_text("def present(): return 1")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(table, "PATCHES", [])
-    monkeypatch.setattr(table, "_has_optimizer", False)
+    monkeypatch.setattr(table, "_reached", {table.When.IMPORT})
     for target, optional in (("present", False), ("Gone.method", False), ("old", True)):
         row = table.wraps("changed_framework", target, "to count", table.When.IMPORT, optional)
         row(lambda original: original() + 1)

@@ -1,0 +1,173 @@
+"""While the takeover is on, other libraries' Adams become hostadam's as they are built.
+
+That cannot wait for the first step, since frameworks wrap an optimizer and load its state before
+then, and overlap has to see the first backward.
+"""
+
+import contextlib
+import logging
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import torch.distributed as dist
+
+from hostadam._frameworks import adoption, table
+from hostadam._frameworks.patching import Function
+from hostadam._frameworks.table import When
+from hostadam._optim import attach
+from hostadam._optim.adam import Adam, AdamW
+
+# `hostadam run` names a file here, and prints it at the end unless somebody has removed it.
+NOTICE_VARIABLE = "HOSTADAM_RUN_NOTICE"
+# These packages' optimizers wrap another one, or are judged when a DeepSpeed engine is built.
+_NOT_REPORTED = ("torch.distributed.", "deepspeed.")
+
+_log = logging.getLogger("hostadam")
+_options: dict[str, Any] | None = None
+_is_suspended = ContextVar("is_suspended", default=False)
+# This has the class and the defaults that each converted optimizer had before.
+_originals: "weakref.WeakKeyDictionary[Any, tuple[type, dict[str, Any]]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def switch(options: Mapping[str, Any] | None) -> None:
+    """Turns the takeover on with these options, or off with None."""
+    global _options
+    _options = None if options is None else dict(options)
+    if options is not None:
+        table.apply(When.TAKEOVER)
+
+
+def options() -> dict[str, Any] | None:
+    """Returns None while the takeover is off."""
+    return _options
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """The optimizers that this block builds are neither converted nor reported."""
+    token = _is_suspended.set(True)
+    try:
+        yield
+    finally:
+        _is_suspended.reset(token)
+
+
+def withdraw_notice() -> None:
+    """Keeps `hostadam run` from saying that nothing was taken over."""
+    with contextlib.suppress(KeyError, OSError):
+        os.remove(os.environ[NOTICE_VARIABLE])
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def report(message: str) -> None:
+    """Logs one line for the whole job, at a level that shows with no logging set up."""
+    if _rank_and_world_size()[0] == 0:
+        _log.warning("hostadam: %s", message)
+
+
+def _scaled(number: float, units: tuple[str, ...]) -> str:
+    while number >= 999.5 and len(units) > 1:
+        number, units = number / 1000, units[1:]
+    return f"{number:.3g}{units[0]}"
+
+
+def announce(optimizer: Adam, replaced: str, given: Mapping[str, Any]) -> None:
+    kind = next(k for k in type(optimizer).__mro__ if k.__module__.startswith("hostadam."))
+    elements, nbytes = attach.expected_size(optimizer)
+    arguments = ", ".join(f"{name}={value}" for name, value in given.items())
+    scope = " on each rank, or less once sharded" if _rank_and_world_size()[1] > 1 else ""
+    report(
+        f"took over {replaced} as hostadam.{kind.__name__}({arguments}); its "
+        f"{_scaled(elements, ('', 'K', 'M', 'B'))} parameters will take "
+        f"{_scaled(nbytes, (' bytes', ' kB', ' MB', ' GB'))} of host memory{scope}"
+    )
+    withdraw_notice()
+
+
+def give_back(optimizer: Any) -> bool:
+    """Undoes the conversion of an optimizer that has no state yet. False if it cannot."""
+    if optimizer not in _originals or optimizer.state:
+        return False
+    attach.disown(optimizer, *_originals.pop(optimizer))
+    return True
+
+
+def _convert(construct: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    construct(self, *args, **kwargs)
+    if _options is None or _is_suspended.get():
+        return
+    name, original = adoption.class_name(self), (type(self), self.defaults)
+    if reason := adoption.obstacle(self):
+        report(f"left {name} alone, because {reason}")
+        return
+    with suspended():
+        adoption.adopt(self, **_options)
+    _originals[self] = original
+    announce(self, name, _options)
+
+
+for _family in adoption.FAMILIES:
+    _target = f"{_family.name}.__init__"
+    table.wraps(_family.module, _target, "to take the optimizer over", When.TAKEOVER)(_convert)
+
+
+@table.wraps(
+    "torch.optim.optimizer", "Optimizer.__init__", "to report other optimizers", When.TAKEOVER
+)
+def _report_the_others(construct: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    construct(self, *args, **kwargs)
+    name = adoption.class_name(self)
+    if _options is None or _is_suspended.get() or name.startswith(_NOT_REPORTED):
+        return
+    if isinstance(self, Adam):
+        withdraw_notice()
+        if _options and type(self) in (Adam, AdamW):
+            report(
+                f"the program builds hostadam.{type(self).__name__} itself, so its own arguments "
+                f"count, and not the {' and '.join(_options)} given to the takeover"
+            )
+    elif adoption.family_of(type(self)) is None:
+        report(f"left {name} alone, because {adoption.obstacle(self)}")
+
+
+def _follow_overrides(override: Function, *args: Any, **kwargs: Any) -> None:
+    """bitsandbytes lets a program give single parameters their own hyperparameters at any time."""
+    override(*args, **kwargs)
+    for optimizer in [o for o in _originals if "mng" in vars(o)]:
+        if reason := adoption.overridden_in_bitsandbytes(optimizer):
+            if not give_back(optimizer):
+                raise RuntimeError(
+                    f"hostadam has taken over this optimizer, and cannot go on because {reason}; "
+                    "give those parameters a group of their own"
+                )
+            report(f"gave {adoption.class_name(optimizer)} back, because {reason}")
+
+
+for _method in ("override_config", "register_module_override"):
+    _target, _reason = f"GlobalOptimManager.{_method}", "to notice overridden hyperparameters"
+    table.wraps("bitsandbytes.optim.optimizer", _target, _reason, When.TAKEOVER)(_follow_overrides)
+
+
+@table.wraps(
+    "deepspeed.runtime.engine",
+    "DeepSpeedEngine._configure_optimizer",
+    "to judge its optimizers by its config",
+    When.TAKEOVER,
+)
+def _leave_the_decision_to_deepspeed(
+    configure: Function, self: Any, *args: Any, **kwargs: Any
+) -> None:
+    with suspended():
+        configure(self, *args, **kwargs)
+    if attach.ours(vars(self).get("basic_optimizer")):
+        withdraw_notice()

@@ -1,0 +1,142 @@
+"""`optim="hostadam"` and `optim_args`, in the transformers Trainer and its subclasses."""
+
+import weakref
+from typing import Any
+
+from hostadam._frameworks import options, table, takeover
+from hostadam._frameworks.patching import Function, replaced
+from hostadam._frameworks.table import When
+from hostadam._optim.adam import Adam, AdamW
+
+NAME = "hostadam"
+_TRAINER = "transformers.trainer"
+# These values of `optim` select an AdamW of torch, bitsandbytes, torchao or apex.
+_ADAMWS = {
+    *("adamw_torch", "adamw_torch_fused", "adamw_torch_4bit", "adamw_torch_8bit"),
+    *("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"),
+    "adamw_apex_fused",
+}
+
+# These TrainingArguments have had their options applied. The class cannot be hashed.
+_applied: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+@table.extends(
+    "transformers.training_args", "OptimizerNames", "to accept optim=hostadam", When.IMPORT
+)
+def add_our_name(names: Any) -> None:
+    """An enumeration has no public way to gain a member, and the command line lists its members."""
+    member = str.__new__(names, NAME)
+    # It is pickled as a string, so that training_args.bin loads where hostadam is not imported.
+    vars(member).update(_name_=NAME.upper(), _value_=NAME, __reduce_ex__=lambda _: (str, (NAME,)))
+    names._member_names_.append(NAME.upper())
+    names._member_map_[NAME.upper()] = names._value2member_map_[NAME] = member
+
+
+def _optim(args: Any) -> str:
+    return str(getattr(args.optim, "value", args.optim))
+
+
+def _has_our_options(args: Any) -> bool:
+    return not options.DEFAULTS.keys().isdisjoint(options.parse(args.optim_args))
+
+
+def _selects_ours(args: Any) -> bool:
+    """An AdamW with none of our options is built as usual, and taken over like a script's."""
+    is_taken_over = takeover.options() is not None and _optim(args) in _ADAMWS
+    return _optim(args) == NAME or (is_taken_over and _has_our_options(args))
+
+
+def _own_options(args: Any) -> dict[str, Any]:
+    """Returns the options in `optim_args`, or raises ValueError."""
+    found = options.parse(args.optim_args)
+    try:
+        with takeover.suspended():
+            options.check(found)
+    except ValueError as error:
+        raise ValueError(f"optim_args {args.optim_args!r}: {error}") from None
+    _applied[id(args)] = args
+    return found
+
+
+def _hyperparameters(args: Any) -> dict[str, Any]:
+    betas = (args.adam_beta1, args.adam_beta2)
+    return {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
+
+
+@table.wraps(
+    _TRAINER, "Trainer.get_optimizer_cls_and_kwargs", "to build optim=hostadam", When.IMPORT
+)
+def choose_the_class(choose: Function, args: Any, *more: Any, **kwargs: Any) -> Any:
+    if not _selects_ours(args):
+        if takeover.options() is not None and _optim(args) in _ADAMWS and args.optim_args:
+            takeover.report(f"optim_args {args.optim_args!r} has none of hostadam's options")
+        return choose(args, *more, **kwargs)
+    given = {**(takeover.options() or {}), **_own_options(args)}
+
+    class Announced(AdamW):
+        """Callers want a class, and what it builds is a plain hostadam.AdamW."""
+
+        def __new__(cls, *arguments: Any, **settings: Any) -> Any:
+            with takeover.suspended():
+                optimizer = AdamW(*arguments, **settings)
+            takeover.announce(optimizer, f"Trainer's optim={_optim(args)}", given)
+            return optimizer
+
+    return Announced, {**_hyperparameters(args), **given}
+
+
+@table.wraps(_TRAINER, "Trainer.create_optimizer", "to pass on the training arguments", When.IMPORT)
+def honour_the_arguments(create: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """With `optimizer_cls_and_kwargs`, Trainer drops `optim_args` and its own hyperparameters."""
+    kind, given = getattr(self, "optimizer_cls_and_kwargs", None) or (None, {})
+    if not (isinstance(kind, type) and issubclass(kind, Adam)):
+        return create(self, *args, **kwargs)
+    settings = {**_hyperparameters(self.args), **_own_options(self.args), **given}
+    with replaced(self, "optimizer_cls_and_kwargs", (kind, settings)):
+        return create(self, *args, **kwargs)
+
+
+@table.wraps(
+    "transformers.integrations.deepspeed",
+    "deepspeed_optim_sched",
+    "to apply optim=hostadam to DeepSpeed's config",
+    When.IMPORT,
+)
+def choose_under_deepspeed(
+    build: Function, trainer: Any, deepspeed_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Trainer ignores `optim` if DeepSpeed's config has an optimizer of its own."""
+    block = deepspeed_config.config.get("optimizer")
+    if block is not None and _selects_ours(trainer.args):
+        name = str(block.get("type")).lower().removeprefix("host")
+        if name not in ("adam", "adamw"):
+            raise ValueError(
+                f"optim={_optim(trainer.args)} asks for hostadam, but the DeepSpeed config has "
+                f"the optimizer {block.get('type')!r}; remove one of the two"
+            )
+        params = {**(takeover.options() or {}), **block.get("params", {})}
+        block.update(type=f"host{name}", params={**params, **_own_options(trainer.args)})
+    if deepspeed_config.get_value("zero_optimization.offload_optimizer.device", "none") == "none":
+        return build(trainer, deepspeed_config, *args, **kwargs)
+    # The engine decides, since some kinds of offload need DeepSpeed's own optimizer.
+    with takeover.suspended():
+        return build(trainer, deepspeed_config, *args, **kwargs)
+
+
+@table.wraps(
+    "transformers.trainer_callback",
+    "CallbackHandler.on_train_begin",
+    "to report optim_args that had no effect",
+    When.IMPORT,
+)
+def report_ignored_arguments(begin: Function, self: Any, args: Any, *more: Any) -> Any:
+    if id(args) not in _applied and (_optim(args) == NAME or _has_our_options(args)):
+        cause = "the trainer was given its optimizer in another way"
+        if not _selects_ours(args):
+            cause = "hostadam's options need optim=hostadam, or an AdamW under `hostadam run`"
+        takeover.report(
+            f"optim={_optim(args)} with optim_args {args.optim_args!r} did not choose or "
+            f"configure hostadam, because {cause}"
+        )
+    return begin(self, args, *more)

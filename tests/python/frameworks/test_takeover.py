@@ -1,0 +1,251 @@
+"""`hostadam.enable()`, for optimizers that a script builds itself."""
+
+import copy
+import functools
+import importlib
+import pickle
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hostadam
+from hostadam._frameworks import adoption, table, takeover
+from twins import assert_follows, assert_same_bits, snapshot
+
+SETTINGS = {"lr": 0.05, "betas": (0.7, 0.9), "eps": 1e-3, "weight_decay": 0.3}
+BITSANDBYTES_ADAMS = [
+    f"{paged}{rule}{bits}"
+    for paged in ("", "Paged")
+    for rule in ("Adam", "AdamW")
+    for bits in ("", "8bit", "32bit")
+]
+
+
+def weights(dtype=torch.float32):
+    generator = torch.Generator().manual_seed(1)
+    shapes = [(40, 9), (7,)]
+    return [torch.randn(shape, generator=generator).to(dtype).requires_grad_() for shape in shapes]
+
+
+def grouped(params):
+    return [{"params": params[:1]}, {"params": params[1:], "lr": 0.2, "weight_decay": 0.0}]
+
+
+def train(optimizer, steps=3):
+    generator = torch.Generator().manual_seed(2)
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(steps):
+        for param in params:
+            param.grad = torch.randn(param.shape, generator=generator).to(param.dtype)
+        optimizer.step()
+        scheduler.step()
+    return params
+
+
+def check_against_stock(build, keys=("exp_avg", "exp_avg_sq")):
+    """The optimizer that `build` gives under the takeover follows the one it gives without."""
+    hostadam.disable()
+    stock = build(grouped(weights()))
+    hostadam.enable()
+    ours = build(grouped(weights()))
+    assert not isinstance(stock, hostadam.Adam)
+    for param, twin in zip(train(ours), train(stock), strict=True):
+        state = stock.state[twin]
+        moments = {"exp_avg": state[keys[0]], "exp_avg_sq": state[keys[1]]}
+        assert_follows(param, ours.state[param], twin, {"step": state["step"], **moments})
+    assert ours.updated_elements == 3 * 367
+    return ours
+
+
+@settings(max_examples=20)
+@given(
+    name=st.sampled_from(["Adam", "AdamW"]),
+    flags=st.fixed_dictionaries(dict.fromkeys(["amsgrad", "maximize", "fused"], st.booleans())),
+    decoupled=st.booleans(),
+    weight_decay=st.floats(0, 0.5),
+    beta1=st.floats(0, 0.95),
+)
+def test_torchs_classes_keep_their_settings(name, flags, decoupled, weight_decay, beta1):
+    options = {**SETTINGS, **flags, "weight_decay": weight_decay, "betas": (beta1, 0.9)}
+    if name == "Adam":
+        options["decoupled_weight_decay"] = decoupled
+    ours = check_against_stock(lambda groups: getattr(torch.optim, name)(groups, **options))
+    assert type(ours) is getattr(hostadam, name)
+
+
+@pytest.mark.parametrize("name", BITSANDBYTES_ADAMS)
+@pytest.mark.filterwarnings("ignore:Paged optimizers are not supported")
+def test_bitsandbytes_classes(name):
+    """These weights are too small for it to quantize their state, so it is an exact reference."""
+    kind = getattr(pytest.importorskip("bitsandbytes").optim, name)
+    check_against_stock(lambda groups: kind(groups, **SETTINGS), ("state1", "state2"))
+
+
+@pytest.mark.parametrize("name", ["Adam8bit", "AdamW8bit", "AdamW4bit", "AdamFp8"])
+def test_torchaos_classes(name):
+    kind = getattr(pytest.importorskip("torchao.optim"), name)
+    with torch.compiler.set_stance("force_eager"):
+        check_against_stock(lambda groups: kind(groups, **SETTINGS))
+
+
+@pytest.fixture
+def apex_fused_adam(monkeypatch, tmp_path):
+    """apex needs a CUDA compiler. This has its module, and what its constructor leaves behind."""
+    (tmp_path / "apex/optimizers").mkdir(parents=True)
+    (tmp_path / "apex/optimizers/fused_adam.py").write_text(
+        "import torch\n"
+        "class FusedAdam(torch.optim.Optimizer):\n"
+        "    def __init__(self, params, adam_w_mode, capturable=False, **settings):\n"
+        "        super().__init__(params, {'bias_correction': True, **settings})\n"
+        "        self.adam_w_mode, self.capturable = int(adam_w_mode), capturable\n"
+        "        self.set_grad_none = True\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("apex.optimizers.fused_adam").FusedAdam
+    for name in ("apex", "apex.optimizers", "apex.optimizers.fused_adam"):
+        del sys.modules[name]
+
+
+def test_apexs_class(apex_fused_adam):
+    for decoupled, reference in ((True, torch.optim.AdamW), (False, torch.optim.Adam)):
+
+        def build(groups, decoupled=decoupled, reference=reference):
+            if takeover.options() is None:
+                return reference(groups, **SETTINGS)
+            return apex_fused_adam(groups, decoupled, **SETTINGS)
+
+        check_against_stock(build).zero_grad()
+    assert type(apex_fused_adam(weights(), True, capturable=True)) is apex_fused_adam
+    assert next(p for p in table.PATCHES if "apex" in p.module).status is table.Status.APPLIED
+
+
+class WithExtras(torch.optim.AdamW):
+    def __init__(self, params):
+        super().__init__(params, **SETTINGS)
+        self.label = "mine"
+
+    def rates(self):
+        return [group["lr"] for group in self.param_groups]
+
+
+def test_a_subclass_that_only_adds_is_taken_over_and_keeps_what_it_added():
+    ours = check_against_stock(WithExtras)
+    assert isinstance(ours, WithExtras)
+    assert (ours.label, ours.rates()) == ("mine", [0.05 / 8, 0.2 / 8])
+    for twin in (pickle.loads(pickle.dumps(ours)), copy.deepcopy(ours)):
+        assert type(twin) is type(ours)
+        assert_same_bits(snapshot(twin), snapshot(ours))
+
+
+class OwnStep(torch.optim.AdamW):
+    @functools.wraps(torch.optim.AdamW.step)
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class OwnState(torch.optim.Adam):
+    def _init_group(self, *args):
+        return super()._init_group(*args)
+
+
+def bitsandbytes_class(name, **options):
+    return lambda p: getattr(pytest.importorskip("bitsandbytes").optim, name)(p, **options)
+
+
+def with_max_unorm(params):
+    module = pytest.importorskip("bitsandbytes.optim.optimizer")
+    return module.Optimizer2State("adam", params, max_unorm=0.5)
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (torch.optim.SGD, "it is not an Adam or AdamW"),
+        (torch.optim.NAdam, "it is not an Adam or AdamW"),
+        (OwnStep, "it has its own step()"),
+        (OwnState, "it has its own _init_group()"),
+        (lambda p: torch.optim.AdamW(p, capturable=True), "it is capturable"),
+        (lambda p: torch.optim.Adam([{"params": p, "differentiable": True}]), "differentiable"),
+        (bitsandbytes_class("Lion8bit"), "it is not an Adam or AdamW"),
+        (bitsandbytes_class("AdEMAMix"), "its update rule is ademamix"),
+        (bitsandbytes_class("LAMB"), "its update rule is lamb"),
+        (with_max_unorm, "max_unorm=0.5 changes its update"),
+    ],
+)
+def test_what_is_left_alone_says_why(caplog, build, reason):
+    hostadam.enable()
+    optimizer = build(weights())
+    assert not isinstance(optimizer, hostadam.Adam)
+    (line,) = caplog.messages
+    assert line.startswith(f"hostadam: left {adoption.class_name(optimizer)} alone, because ")
+    assert reason in line
+
+
+def test_a_hyperparameter_that_bitsandbytes_overrides_is_never_lost(monkeypatch, caplog):
+    optim = pytest.importorskip("bitsandbytes").optim
+    monkeypatch.setattr(optim.GlobalOptimManager, "_instance", None)
+    manager = optim.GlobalOptimManager.get_instance()
+
+    def run():
+        params = weights()
+        optimizer = optim.AdamW8bit(params, **SETTINGS)
+        manager.override_config(params[0], "optim_bits", 32)
+        assert isinstance(optimizer, hostadam.Adam) == (takeover.options() is not None)
+        manager.override_config(params[1], "lr", 0.5)
+        return train(optimizer), optimizer.state_dict()["param_groups"]
+
+    expected = run()
+    hostadam.enable(state_dtype="int8")
+    params, groups = run()
+    assert_same_bits(params, expected[0])
+    assert groups == expected[1]
+    assert "gave bitsandbytes.optim.adamw.AdamW8bit back, because GlobalOptimManager" in caplog.text
+    assert type(optim.AdamW8bit(params)) is optim.AdamW8bit
+
+    params = train(optimizer := optim.AdamW8bit(weights()))
+    with pytest.raises(RuntimeError, match="overrides eps"):
+        manager.override_config(params[0], "eps", 0.1)
+    assert isinstance(optimizer, hostadam.Adam)
+
+
+def test_options_apply_and_the_line_gives_the_memory_that_is_then_taken(caplog):
+    hostadam.enable(state_dtype="INT8", seed="7", max_grad_norm="0.5", num_threads=1)
+    params = [torch.ones(4000, 640, dtype=torch.bfloat16, requires_grad=True), torch.ones(99999)]
+    optimizer = torch.optim.AdamW(params)
+    params[0].grad = torch.ones_like(params[0])
+    optimizer.step()
+    assert caplog.messages == [
+        "hostadam: took over torch.optim.adamw.AdamW as hostadam.AdamW(state_dtype=INT8, seed=7, "
+        "max_grad_norm=0.5, num_threads=1); its 2.56M parameters will take 10.6 MB of host memory"
+    ]
+    stats = optimizer.stats()
+    assert stats["host_bytes"]["total"] - stats["host_bytes"]["staging"] == 10_560_000
+    assert (optimizer.param_groups[0]["seed"], optimizer.max_grad_norm) == (7, 0.5)
+    assert stats["threads"] == 1
+
+
+def test_disable_affects_only_later_optimizers():
+    hostadam.enable()
+    before = torch.optim.AdamW(weights())
+    hostadam.disable()
+    assert (type(before), type(torch.optim.AdamW(weights()))) == (hostadam.AdamW, torch.optim.AdamW)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"state_dtype": "int4"}, "state_dtype must be"), ({"lr": 0.1}, "has no option 'lr'")],
+)
+def test_bad_options_are_refused_at_once(options, message):
+    with pytest.raises(ValueError, match=message):
+        hostadam.enable(**options)
+    assert type(torch.optim.AdamW(weights())) is torch.optim.AdamW
+
+
+def test_the_programs_own_hostadam_keeps_its_arguments_and_says_so(caplog):
+    hostadam.enable(state_dtype="int8")
+    assert "state_dtype" not in hostadam.AdamW(weights()).defaults
+    assert "not the state_dtype given to the takeover" in caplog.text
