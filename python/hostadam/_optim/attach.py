@@ -90,13 +90,13 @@ def create_state(optimizer: Adam) -> None:
         if optimizer.state:
             return
         wanted = [
-            Wanted(param, {}, group["amsgrad"], _options.state_dtype_of(group))
+            Wanted(param, {}, group["amsgrad"], _options.Precision.of(group))
             for group in optimizer.param_groups
             for param in group["params"]
             if param.requires_grad
         ]
         for one in wanted:
-            schema.check_shardable(one.param, one.state_dtype)
+            schema.check_suits(one.param, one.precision)
         states = runner.store.prepare(wanted, runner.profile)
         optimizer.state.update(zip((one.param for one in wanted), states, strict=True))
 

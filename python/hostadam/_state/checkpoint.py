@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from hostadam import _options
-from hostadam._options import Group
+from hostadam._options import PRECISION_KEYS, Group, Precision
 from hostadam._state import foreign, pool, schema
 from hostadam._state.schema import State
 from hostadam._torch import layouts, shards
 
 FORMAT_KEY = "hostadam_format"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DECAY_MODE = "decoupled_weight_decay"
 
 
@@ -24,7 +24,6 @@ class SavedEntry(NamedTuple):
 
     param: Tensor
     entry: State
-    state_dtype: str
     # This replaces the entry's `step`, where the optimizer that saved it did not count it.
     steps: int | None = None
     # For moments in another library's format, this returns `exp_avg` and `exp_avg_sq` as floats.
@@ -56,9 +55,10 @@ def mark(saved_groups: list[Group], live_groups: list[Group]) -> None:
     for saved, live in zip(saved_groups, live_groups, strict=False):
         # A distributed load demands every key that a save would write. Sharded fp32 state is
         # exactly torch's, and goes unmarked so that torch's checkpoints load.
-        params = live["params"]
-        if not params or not all(shards.is_sharded(p) and p.dtype == torch.float32 for p in params):
-            saved[FORMAT_KEY] = FORMAT_VERSION
+        params, version = live["params"], schema.checkpoint_format(live)
+        is_torchs = all(shards.is_sharded(p) and p.dtype == torch.float32 for p in params)
+        if version > 1 or not (params and is_torchs):
+            saved[FORMAT_KEY] = version
 
 
 def _check_version(saved: Group) -> None:
@@ -101,8 +101,8 @@ def _merged_group(saved: Group, live: Group, defaults: Group, keep_decay_mode: b
     group = {**defaults, "amsgrad": False, "maximize": False, _DECAY_MODE: mode, **settings}
     group.update(params=live["params"], capturable=False, differentiable=False)
     # The format is this optimizer's choice, and the state is converted to it.
-    group.pop("state_dtype", None)
-    group.update({key: live[key] for key in live.keys() & {"state_dtype"}})
+    group = {key: value for key, value in group.items() if key not in PRECISION_KEYS}
+    group.update({key: live[key] for key in PRECISION_KEYS if key in live})
     if "param_names" in live:
         group.setdefault("param_names", live["param_names"])
     if _is_deepspeeds(saved):
@@ -168,17 +168,17 @@ def read(
         _check_keys(saved["params"], live["params"], saved_state)
         checkpoint.groups.append(_merged_group(implied | saved, live, defaults, keep_decay_mode))
 
-        found, state_dtype = [], _options.state_dtype_of(live)
+        found, precision = [], Precision.of(live)
         for key, param in zip(saved["params"], live["params"], strict=True):
             if key not in checkpoint.unclaimed:
                 continue
             try:
-                schema.check_shardable(param, state_dtype)
+                schema.check_suits(param, precision)
                 entry, steps, decode = foreign.checked(checkpoint.unclaimed.pop(key), saved, param)
             except ValueError as error:
                 name = layouts.describe(live, index, param)
                 raise ValueError(f"cannot load {name}: {error}") from None
-            found.append(SavedEntry(param, entry, state_dtype, steps, decode))
+            found.append(SavedEntry(param, entry, steps, decode))
         is_fused_adams = _is_deepspeeds(saved) and "amsgrad" not in saved
         checkpoint.entries.extend(_with_fused_adams_steps(found) if is_fused_adams else found)
     return checkpoint

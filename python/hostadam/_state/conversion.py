@@ -25,16 +25,12 @@ class Wanted(NamedTuple):
     param: Tensor
     source: State
     amsgrad: bool
-    precision: Precision | str
+    precision: Precision
     # For a load, this is given each key and tensor that the kernel could use in place. It returns
     # the tensor to keep, or None to have it copied. A step keeps them all.
     keep: Keep | None = None
     # If the source has no moments, this gives them as floats when their turn comes.
     decode: Callable[[], State] | None = None
-
-    @property
-    def state_dtype(self) -> str:
-        return self.precision if isinstance(self.precision, str) else self.precision.state_dtype
 
 
 class Conversion:
@@ -44,10 +40,8 @@ class Conversion:
         self.param, self._amsgrad = wanted.param, wanted.amsgrad
         self._is_load = wanted.keep is not None
         self.is_delegated = shards.is_delegated(self.param)
-        chosen = wanted.precision
-        chosen = Precision(chosen) if isinstance(chosen, str) else chosen
         self._precision = (
-            Precision() if self.is_delegated else schema.precision_for(self.param, chosen)
+            Precision() if self.is_delegated else schema.precision_for(self.param, wanted.precision)
         )
         self.source = entries.in_force(wanted.source, self.param)
         self.decode = wanted.decode

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hostadam import _core, _options
+from hostadam import _core
 from hostadam._options import Group, Precision
 from hostadam._state import checkpoint, entries, pool, schema
 from hostadam._state.checkpoint import Checkpoint, SavedEntry
@@ -112,9 +112,7 @@ def move_into_pool(
             # An entry that is invalid stays as it is, for the next step to report.
             with contextlib.suppress(ValueError):
                 entries.check(state[param], param)
-                saved.entries.append(
-                    SavedEntry(param, state[param], _options.state_dtype_of(group))
-                )
+                saved.entries.append(SavedEntry(param, state[param]))
     moved: dict[Any, Any] = {}
     with private_dicts():
         Load(saved, {}, store, profile._replace(keeps_views=False)).finish(moved)

@@ -146,7 +146,3 @@ def refusal(param: Tensor, precision: Precision) -> str | None:
 def check_suits(param: Tensor, precision: Precision) -> None:
     if reason := refusal(param, precision):
         raise ValueError(reason)
-
-
-def check_shardable(param: Tensor, state_dtype: str) -> None:
-    check_suits(param, Precision(state_dtype))

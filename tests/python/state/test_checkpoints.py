@@ -190,7 +190,7 @@ def test_fused_adams_step_counters_are_repaired():
         (lambda d: d["state"][3].update(step=1.5), "its step is 1.5"),
         (lambda d: d["state"].update({3: {"momentum_buffer": torch.ones(1)}}), "lacks step"),
         (lambda d: d["state"][3].update(exp_avg=torch.ones(2, 3, 5, device="meta")), "meta"),
-        (lambda d: d["param_groups"][0].update(hostadam_format=2), "format 2.*upgrade hostadam"),
+        (lambda d: d["param_groups"][0].update(hostadam_format=3), "format 3.*upgrade hostadam"),
         (lambda d: d["param_groups"][0].update(betas=(2, 0)), "Invalid beta"),
         (lambda d: d["param_groups"][0]["params"].pop(), "3 parameters, not 4"),
         (lambda d: d["param_groups"].clear(), "different number of parameter groups"),
