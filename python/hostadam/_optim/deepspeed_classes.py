@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.optim.optimizer import ParamsT
 
 from hostadam import _options
@@ -127,11 +126,8 @@ class DeepSpeedCPUAdam(_DeepSpeedAdam):
         bf16_copy: tuple[Any, ...] | None = None,
     ) -> Any:
         # This waits for the step, since ZeRO first swaps the parameters for fp32 ones.
-        if not self.fp32_optimizer_states and any(
-            p.dtype != torch.float32 for group in self.param_groups for p in group["params"]
-        ):
-            raise ValueError(
-                "fp32_optimizer_states=False would freeze the second moment of 16-bit "
-                "parameters; pass state_dtype='bfloat16', which rounds it stochastically"
-            )
+        if not self.fp32_optimizer_states:
+            for group in self.param_groups:
+                if group["params"] and all(p.dtype.itemsize == 2 for p in group["params"]):
+                    group.setdefault("state_dtype", "bfloat16")
         return self._step(closure, grad_scale, bf16_copy)

@@ -100,10 +100,24 @@ def test_set_grad_none(set_grad_none):
     assert param.grad is None if set_grad_none else param.grad.tolist() == [0, 0]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"),
+    [(torch.bfloat16, "bfloat16"), (torch.float16, "bfloat16"), (torch.float32, "float32")],
+)
+def test_without_fp32_states_16_bit_parameters_get_bfloat16_moments(dtype, state_dtype):
+    def run(**options):
+        param = torch.linspace(-1, 1, 99, dtype=dtype)
+        param.grad = param.cos()
+        optimizer = hostadam.DeepSpeedCPUAdam([param], **options)
+        optimizer.step()
+        assert optimizer.state[param]["exp_avg"].dtype == getattr(torch, state_dtype)
+        return snapshot(optimizer)
+
+    assert_same_bits(run(fp32_optimizer_states=False), run(state_dtype=state_dtype))
+
+
 def test_options_that_cannot_be_honoured_are_refused():
     param = torch.ones(2, dtype=torch.bfloat16)
-    with pytest.raises(ValueError, match="fp32_optimizer_states=False"):
-        hostadam.DeepSpeedCPUAdam([param], fp32_optimizer_states=False).step()
     with pytest.raises(RuntimeError, match="takes a closure and nothing else"):
         hostadam.FusedAdam([param]).step(scale=2.0)
 
