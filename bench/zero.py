@@ -1,5 +1,6 @@
 """Times engine.step() under ZeRO offload on GPT-2 (124M, bf16, clipping on), stock and on hostadam.
 
+With --release it uses a release of DeepSpeed that scripts/check_deepspeed.py has installed.
 With --cold it times, for each, a new process with empty caches up to its first step.
 """
 
@@ -14,20 +15,33 @@ import time
 from pathlib import Path
 from typing import Any
 
-import deepspeed
 import torch
 
 import hostadam
 import workloads
 
 
-def start(stage: int, ours: bool, **extras: str) -> Any:
-    (hostadam.deepspeed.enable if ours else hostadam.deepspeed.disable)()
+def use_release(release: str) -> None:
+    """Each release compiles its own kernel, into its own folder."""
+    folder = harness.BUILD.parent / "deepspeed" / release
+    if not folder.is_dir():
+        sys.exit(f"Run scripts/check_deepspeed.py {release} first, which installs it")
+    sys.path.insert(0, str(folder))
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(folder / "extensions")
+
+
+def start(stage: int, state_dtype: str | None) -> Any:
+    """Without a `state_dtype`, the engine runs on DeepSpeed's own optimizer."""
+    import deepspeed
+
+    hostadam.deepspeed.disable()
+    if state_dtype:
+        hostadam.deepspeed.enable(state_dtype=state_dtype)
     config = {
         "train_batch_size": 1,
         "bf16": {"enabled": True},
         "gradient_clipping": 1.0,
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01, **extras}},
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
         "zero_optimization": {
             "stage": stage,
             "offload_optimizer": {"device": "cpu", "pin_memory": True},
@@ -42,9 +56,9 @@ def backward(engine: Any) -> None:
 
 
 def compare(stage: int, rounds: int) -> list[list[str]]:
-    engines = {"stock": start(stage, ours=False)}
+    engines = {"stock": start(stage, None)}
     for name in ("float32", "bfloat16"):
-        engines[f"hostadam, {name} state"] = start(stage, ours=True, state_dtype=name)
+        engines[f"hostadam, {name} state"] = start(stage, name)
     for name, engine in engines.items():
         backward(engine)
         engine.step()
@@ -77,6 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", type=int, choices=[1, 2, 3], default=2)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--release")
     parser.add_argument("--cold", action="store_true")
     parser.add_argument("--first-step", choices=["stock", "hostadam"], help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -85,12 +100,16 @@ def main() -> None:
         harness.print_table(["start to first step", "s", "compiled"], rows)
         return
 
+    if args.release:
+        use_release(args.release)
+    import deepspeed
+
     harness.match_deepspeed_to_the_instruction_set()
     workloads.join_a_job_of_one("gloo")
     # An all-reduce between CPU ranks, which neither contender needs.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if args.first_step:
-        engine = start(2, args.first_step == "hostadam")
+        engine = start(2, "float32" if args.first_step == "hostadam" else None)
         backward(engine)
         engine.step()
     else:

@@ -1,5 +1,7 @@
 """DeepSpeed engines over the toy model."""
 
+import collections
+import copy
 import os
 from unittest import mock
 
@@ -8,9 +10,14 @@ import torch
 import torch.distributed as dist
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from torch.utils import _pytree
 
 import toys
+from hostadam._frameworks.deepspeed import releases
 
+STAGES = [1, 2, 3]
+# One bf16 weight that rounds the other way moves the next gradients by about this much.
+TOLERANCE = {"fp32": 1e-4, "bf16": 0.02, "fp16": 0.005}
 # The defaults would take 4 GB of the GPU for each engine.
 SMALL_BUCKETS = {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
 
@@ -37,12 +44,12 @@ def groups(module):
     return [{"params": weights}, {"params": biases, "weight_decay": 0.0}]
 
 
-def start(settings, make_optimizer=None):
-    module = toys.model()
+def start(settings, make_optimizer=None, module=None, **more):
+    module = module or toys.model()
     optimizer = make_optimizer and make_optimizer(groups(module), **toys.SETTINGS)
-    return deepspeed.initialize(
-        model=module, model_parameters=groups(module), optimizer=optimizer, config=settings
-    )[0]
+    # Some releases take keys out of the config.
+    arguments = {"optimizer": optimizer, "config": copy.deepcopy(settings), **more}
+    return deepspeed.initialize(model=module, model_parameters=groups(module), **arguments)[0]
 
 
 def train(engine, steps):
@@ -67,6 +74,32 @@ def train(engine, steps):
         results.append(safe_get_full_fp32_param(param))
         results += [safe_get_full_optimizer_state(param, key) for key in toys.MOMENTS]
     return [torch.as_tensor(result).to("cpu", copy=True) for result in results]
+
+
+def logged(caplog):
+    """What rank 0 logged since the last call."""
+    lines = [[record.getMessage() for record in caplog.records if record.name == "hostadam"]]
+    dist.broadcast_object_list(lines)
+    caplog.clear()
+    return lines[0]
+
+
+def forget_releases(monkeypatch):
+    """Makes the methods of the ZeRO step unknown, so that new engines take the plain path."""
+    unknown = {**releases.record(), releases.ONE_PASS: collections.defaultdict(dict)}
+    monkeypatch.setattr(releases, "record", lambda: unknown)
+
+
+def host_tensors(zero):
+    """Every host tensor that a ZeRO optimizer refers to, and the masters' gradients."""
+    leaves = _pytree.tree_leaves(list(vars(zero).values()))
+    found = [t for t in leaves if torch.is_tensor(t) and t.is_cpu]
+    return found + [t.grad for t in found if t.is_leaf and t.grad is not None]
+
+
+def host_bytes(zero):
+    storages = (tensor.untyped_storage() for tensor in host_tensors(zero))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def make_universal(folder):

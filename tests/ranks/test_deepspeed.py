@@ -1,4 +1,4 @@
-"""DeepSpeed's engine, beside the same engine on its stock optimizers."""
+"""Which optimizers and configs hostadam takes over, beside DeepSpeed's own optimizers."""
 
 import functools
 
@@ -7,96 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.ops.adam import DeepSpeedCPUAdam as StockCPUAdam
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import engines
 import hostadam
 import reward_model
 import toys
-from engines import config, start, train
-from hostadam._cli import sizing
-from hostadam._frameworks.deepspeed import one_pass
+from engines import STAGES, TOLERANCE, config, logged, start, train
+from hostadam._frameworks.deepspeed import engine as takeover_engine
 from toys import PARAMETERS, assert_near, assert_same
 
 pytestmark = pytest.mark.usefixtures("deepspeed_engines")
-STAGES = [1, 2, 3]
-# One bf16 weight that rounds the other way moves the next gradients by about this much.
-TOLERANCE = {"fp32": 1e-4, "bf16": 0.02, "fp16": 0.005}
-
-
-def logged(caplog):
-    """What rank 0 logged since the last call."""
-    lines = [[record.getMessage() for record in caplog.records if record.name == "hostadam"]]
-    dist.broadcast_object_list(lines)
-    caplog.clear()
-    return lines[0]
-
-
-def other_passes(engine):
-    """How many torch operations of one step scale, narrow or clear a whole partition."""
-    wholes = {
-        t.data_ptr() for p in engine.basic_optimizer.state for t in (p, p.grad) if t is not None
-    }
-    found = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            if operation.overloadpacket.__name__ in ("mul_", "copy_", "zero_"):
-                sizes = {p.numel() for p in engine.basic_optimizer.state}
-                tensors = [t for t in args if torch.is_tensor(t) and t.numel() in sizes]
-                found.extend(t for t in tensors if t.data_ptr() in wholes)
-            return operation(*args, **(kwargs or {}))
-
-    for step in range(engine.gradient_accumulation_steps()):
-        engine.backward(toys.loss_at(engine, step, engine.get_data_types()[0]))
-        with Watch():
-            engine.step()
-    return len(found)
-
-
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("dtype", TOLERANCE)
-def test_one_pass_equals_separate_passes_and_follows_stock(monkeypatch, caplog, stage, dtype):
-    scaling = {"fp16": {"initial_scale_power": 16, "hysteresis": 1}} if dtype == "fp16" else {}
-    settings = config(stage, dtype=dtype, gradient_accumulation_steps=2, **scaling)
-    stock_engine = start(settings)
-    stock = train(stock_engine, range(16))
-    assert type(stock_engine.basic_optimizer) is StockCPUAdam
-    assert (stock_engine.skipped_steps > 0) == (dtype == "fp16")
-    assert logged(caplog) == []
-
-    hostadam.deepspeed.enable()
-    engine = start(settings)
-    folded = train(engine, range(16))
-    assert logged(caplog) == [
-        "hostadam: took over the config's adamw as hostadam.DeepSpeedCPUAdam, with decoupled "
-        f"decay; ZeRO stage {stage}, in one pass"
-    ]
-    assert_near(folded, stock, TOLERANCE[dtype])
-    toys.assert_kernel_ran_on_shards(engine.basic_optimizer, PARAMETERS, 8 - engine.skipped_steps)
-
-    monkeypatch.setattr(one_pass, "KNOWN", set())
-    plain = start(settings)
-    assert_same(train(plain, range(16)), folded)
-    (line,) = logged(caplog)
-    assert f"separate passes, as the internals of {deepspeed.__version__} are not known" in line
-
-    assert (other_passes(engine), other_passes(plain) > 0) == (0, True)
-
-
-@pytest.mark.parametrize(
-    "zero",
-    [
-        {"offload_optimizer": {"device": "cpu", "pin_memory": False}},
-        {"offload_param": {"device": "cpu"}},
-    ],
-    ids=["pageable", "weights on the host"],
-)
-def test_every_way_of_writing_the_weights_gives_the_same_bits(zero):
-    hostadam.deepspeed.enable()
-    expected = train(start(config(3)), range(3))
-    assert_same(train(start(config(3, zero=zero)), range(3)), expected)
-
 
 CALLERS = {
     "stock class": (StockCPUAdam, True),
@@ -138,7 +58,9 @@ def test_the_callers_optimizer_keeps_its_decay_mode(stage, source):
         ("AdamW", {"torch_adam": True}, True, True),
         ("HostAdamW", {"num_threads": 1}, True, True),
         ("hostadamw", {"lr": "1e-2"}, False, True),
-        ("HostAdam", {}, False, False),
+        ("HostAdam", {"bias_correction": True}, False, True),
+        ("HostAdam", {"adam_w_mode": "false"}, True, False),
+        ("HostAdam", {"decoupled_weight_decay": False, "torch_adam": True}, False, False),
     ],
 )
 @pytest.mark.parametrize("stage", [2, 3])
@@ -147,6 +69,78 @@ def test_names_in_the_json(stage, kind, params, offload, decoupled):
     engine = start(config(stage, kind, offload, "fp32", params=params))
     assert_near(train(engine, range(4)), stock_run(stage, decoupled), 1e-4)
     toys.assert_kernel_ran_on_shards(engine.basic_optimizer, PARAMETERS, 4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "params"),
+    [("AdamW", {}), ("AdamW", {"torch_adam": True}), ("Adam", {"bias_correction": False})],
+)
+def test_our_names_take_deepspeeds_defaults(kind, params):
+    def run(name):
+        settings = config(2, name, dtype="fp32", params={**params, "lr": 0.1})
+        del settings["optimizer"]["params"]["weight_decay"]
+        return train(start(settings), range(3))
+
+    assert_near(run(f"Host{kind}"), run(kind), 1e-4)
+
+
+@pytest.mark.parametrize("caller", [None, StockCPUAdam, torch.optim.AdamW])
+def test_options_need_no_optimizer_block_and_keep_the_groups(caller):
+    expected = train(start(config(2, "HostAdamW", params={"state_dtype": "bfloat16"})), range(3))
+    hostadam.deepspeed.enable(state_dtype="BFloat16", num_threads="1")
+    engine = start(config(2, None if caller else "AdamW"), caller)
+    assert_same(train(engine, range(3)), expected)
+    assert engine.basic_optimizer.stats()["threads"] == 1
+    assert [group["weight_decay"] for group in engine.basic_optimizer.param_groups] == [0.3, 0]
+
+
+def test_the_json_comes_before_the_options_and_bad_options_are_refused():
+    hostadam.deepspeed.enable(state_dtype="bfloat16")
+    engine = start(config(2, params={"state_dtype": "float32"}))
+    train(engine, range(1))
+    assert {moment.dtype for moment in toys.moments(engine.basic_optimizer)} == {torch.float32}
+    for name in ("state_dtype", "seed", "num_threads", "overlap"):
+        with pytest.raises(ValueError, match=name):
+            hostadam.deepspeed.enable(**{name: "many"})
+
+
+def test_what_is_refused_at_the_start_is_refused_later_too():
+    engine = start(config(2, "HostAdamW"))
+    with pytest.raises(ValueError, match="set gradient_clipping"):
+        engine.basic_optimizer.max_grad_norm = 1.0
+    engine.basic_optimizer.param_groups[1]["state_dtype"] = "int8"
+    with pytest.raises(ValueError, match="cannot reshard int8 state"):
+        train(engine, range(1))
+    assert engine.basic_optimizer.updated_elements == 0
+
+
+def test_an_engine_of_another_optimizer_is_not_inspected(monkeypatch, caplog):
+    monkeypatch.setattr(takeover_engine, "_obstacle", None)
+    monkeypatch.setattr(takeover_engine, "Route", None)
+    engine = start(config(2))
+    assert type(engine.optimizer) is deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
+    assert logged(caplog) == []
+
+
+def test_deepspeeds_class_stays_its_own_and_compiles_only_when_it_is_used(monkeypatch):
+    def run():
+        param = torch.linspace(-1, 1, 50, dtype=torch.bfloat16)
+        param.grad = param.cos()
+        optimizer = StockCPUAdam([param], 0.1, weight_decay=0.5, adamw_mode=False)
+        loads_before = len(loads)
+        optimizer.step_subgroup(0)
+        assert type(optimizer) is StockCPUAdam
+        return loads_before, [param, optimizer.state[0]["exp_avg"]]
+
+    loads, module = [], deepspeed.ops.adam.cpu_adam
+    builder = module.CPUAdamBuilder
+    monkeypatch.setattr(module, "CPUAdamBuilder", lambda: loads.append(1) or builder())
+    hostadam.deepspeed.enable()
+    train(start(config(2, None), StockCPUAdam), range(1))
+    loads_before, results = run()
+    assert (loads_before, len(loads)) == (0, 1)
+    hostadam.deepspeed.disable()
+    assert_same(results, run()[1])
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
@@ -191,6 +185,12 @@ def test_what_is_not_supported_is_left_on_stock_or_refused(caplog):
     ):
         assert type(start(settings).basic_optimizer).__module__.startswith("deepspeed.")
         assert logged(caplog) == [f"hostadam: left the optimizer to DeepSpeed, because {reason}"]
+    engine = start(config(2, None, **masters), StockCPUAdam)
+    assert len(train(engine, range(1))) > 1
+    assert type(engine.basic_optimizer) is StockCPUAdam
+    # DeepSpeed imports these while it builds the first ZeRO-3 optimizer.
+    start(config(3))
+    assert deepspeed.runtime.superoffload.superoffload_utils.DeepSpeedCPUAdam is StockCPUAdam
 
     with pytest.raises(ValueError, match="does not support DeepSpeed's bf16_master_weights"):
         start(config(2, "HostAdamW", **masters))
@@ -201,6 +201,19 @@ def test_what_is_not_supported_is_left_on_stock_or_refused(caplog):
         start(config(2, "HostAdamW", params={"max_grad_norm": 1.0}))
     with pytest.raises(ValueError, match="set gradient_clipping"):
         start(config(2, None), lambda groups, **k: hostadam.AdamW(groups, max_grad_norm=1.0))
+
+
+def test_an_optimizer_that_was_converted_unasked_is_given_back(monkeypatch, caplog):
+    # Each real obstacle needs DeepSpeed's own class or a compiled op.
+    monkeypatch.setattr(takeover_engine, "_obstacle", lambda _: "this")
+    hostadam.enable()
+    try:
+        engine = start(config(2, None, dtype="fp32"), torch.optim.AdamW)
+    finally:
+        hostadam.disable()
+    assert type(engine.basic_optimizer) is torch.optim.AdamW
+    assert logged(caplog)[-1].endswith("to DeepSpeed, because it does not support this")
+    assert_near(train(engine, range(4)), stock_run(2, True), 1e-4)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -251,19 +264,10 @@ def test_bfloat16_state_resumes_and_int8_is_refused(folder, stage, kind):
 def test_the_plan_counts_deepspeeds_host_buffers(stage, micro_batches):
     engine = start(config(stage, "HostAdamW", gradient_accumulation_steps=micro_batches))
     train(engine, range(2 * micro_batches))
-    zero, masters = engine.optimizer, list(engine.basic_optimizer.state)
-    if stage == 3:
-        buffers = [zero.grad_partitions_flat_buffer]
-    else:
-        buffers = [*zero.param_buffer_of_bit16_for_cpu_offload_groups]
-        buffers += [buffer for buffer in zero.accumulated_grads_in_cpu if buffer is not None]
-    held = sum(t.nbytes for t in (*masters, *(master.grad for master in masters), *buffers))
-    total = torch.tensor(held + engine.basic_optimizer.stats()["host_bytes"]["total"]).cuda()
+    total = torch.tensor(engines.host_bytes(engine.optimizer)).cuda()
     dist.all_reduce(total)
-    job = sizing.Job(
-        PARAMETERS, "bfloat16", dist.get_world_size(), f"zero{stage}", micro_batches > 1
-    )
-    assert sizing.options(job)[2].host_bytes == pytest.approx(total.item(), rel=0.05)
+    planned = PARAMETERS * 6
+    assert planned == pytest.approx(total.item(), rel=0.05)
 
 
 def test_the_reward_model_example(monkeypatch):

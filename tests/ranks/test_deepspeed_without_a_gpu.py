@@ -4,8 +4,7 @@ import deepspeed
 import pytest
 
 import hostadam
-from engines import config, start, train
-from hostadam._frameworks.deepspeed import one_pass
+from engines import config, forget_releases, start, train
 from toys import assert_same
 
 pytestmark = pytest.mark.job(ranks=1, DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
@@ -17,5 +16,5 @@ def test_one_pass_equals_separate_passes(monkeypatch, stage):
     monkeypatch.setitem(deepspeed.ops.__compatible_ops__, "deepspeed_shm_comm", False)
     hostadam.deepspeed.enable()
     in_one_pass = train(start(config(stage)), range(3))
-    monkeypatch.setattr(one_pass, "KNOWN", set())
+    forget_releases(monkeypatch)
     assert_same(train(start(config(stage)), range(3)), in_one_pass)

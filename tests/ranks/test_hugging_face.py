@@ -147,8 +147,8 @@ def test_our_name_applies_to_the_optimizer_of_deepspeeds_config(folder):
         return script()([*ARGUMENTS, *arguments, "--output_dir", str(folder), *words])
 
     ours, stock = (
-        run("AdamW", "--optim=hostadam", "--optim_args=num_threads=1,seed=3"),
-        run("AdamW"),
+        run("Adam", "--optim=hostadam", "--optim_args=num_threads=1,seed=3"),
+        run("Adam"),
     )
     toys.assert_kernel_ran_on_shards(inner(ours), PARAMETERS, 4)
     assert inner(ours).defaults["seed"] == 3

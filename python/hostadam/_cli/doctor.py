@@ -14,7 +14,7 @@ import torch
 
 from hostadam import _core
 from hostadam._frameworks import table, takeover
-from hostadam._frameworks.deepspeed.one_pass import KNOWN_VERSION
+from hostadam._frameworks.deepspeed import releases
 from hostadam._host import cores, memory, system
 from hostadam._optim.adam import AdamW
 from hostadam._state import schema
@@ -92,12 +92,7 @@ def _software() -> Iterator[Finding]:
             version = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             continue
-        other = name == "deepspeed" and version != KNOWN_VERSION
-        yield Finding(
-            name,
-            version,
-            f"One-pass offload is known to apply on {KNOWN_VERSION}." if other else "",
-        )
+        yield Finding(name, version, releases.advice(version) if name == "deepspeed" else "")
 
 
 def _patches() -> Iterator[Finding]:

@@ -16,11 +16,12 @@ from hostadam._frameworks import (
     trainer_arguments,
     zero_redundancy,
 )
-from hostadam._frameworks.deepspeed import engine
+from hostadam._frameworks.deepspeed import deferred_op, engine
 from hostadam._optim import attach
 
 __all__ = [
     "compiled_code",
+    "deferred_op",
     "distributed_checkpoint",
     "engine",
     "fsdp1",

@@ -1,1 +1,1 @@
-"""DeepSpeed: which engines hostadam steps, and how it steps them in one pass."""
+"""DeepSpeed: which engines hostadam steps, and how. docs/architecture.md has an overview."""

@@ -2,22 +2,20 @@
 
 import contextlib
 import importlib
-import logging
-import sys
 from collections.abc import Iterator
 from typing import Any
 
+from hostadam import _options
 from hostadam._frameworks import adoption, table
-from hostadam._frameworks.deepspeed import one_pass, resume
-from hostadam._frameworks.deepspeed import takeover as takeover
+from hostadam._frameworks.deepspeed import json_optimizer, takeover
+from hostadam._frameworks.deepspeed.route import Route
 from hostadam._frameworks.patching import Function, replaced
 from hostadam._frameworks.table import When
+from hostadam._frameworks.takeover import give_back, report
 from hostadam._optim import attach
-from hostadam._optim.adam import Adam, AdamW
-from hostadam._optim.deepspeed_classes import DeepSpeedCPUAdam
+from hostadam._optim.adam import Adam
 
 _ENGINE = "deepspeed.runtime.engine"
-_CPU_ADAM = "deepspeed.ops.adam.cpu_adam"
 _PROFILE = attach.Profile(
     int_steps=True,
     keeps_views=True,
@@ -28,16 +26,24 @@ _PROFILE = attach.Profile(
             "time; set gradient_clipping in the DeepSpeed config",
         ),
         ("int8", "DeepSpeed cannot reshard int8 state; use state_dtype 'bfloat16' under it"),
+        (
+            "overlap",
+            "under DeepSpeed, turn overlap on with hostadam.deepspeed.enable(overlap=True)",
+        ),
+        ("weight_bits", "DeepSpeed keeps its own fp32 master weights, so weight_bits must be 32"),
+        (
+            "gpu_state_bytes",
+            "gpu_state_bytes cannot be used under DeepSpeed; ZeRO-3's offload_optimizer.ratio "
+            "keeps a part of the state on the GPU",
+        ),
     ),
 )
-_BY_NAME: dict[str, type[Adam]] = {"hostadam": Adam, "hostadamw": AdamW}
-_log = logging.getLogger("hostadam")
 
 
 def _obstacle(engine: Any) -> str | None:
-    """The feature of this engine's config that needs DeepSpeed's own optimizer."""
-    config = engine._config
-    zero, offload = config.zero_config, config.zero_config.offload_optimizer
+    """Returns the feature of this engine's config that needs DeepSpeed's own optimizer."""
+    zero = engine._config.zero_config
+    offload = zero.offload_optimizer
     features = {
         "offload_optimizer to NVMe": offload is not None and offload.device == "nvme",
         "super_offload": getattr(offload, "super_offload", False),
@@ -51,69 +57,86 @@ def _obstacle(engine: Any) -> str | None:
     return next((name for name, used in features.items() if used), None)
 
 
-def _named_class(name: str | None) -> type[Adam] | None:
-    return _BY_NAME.get(str(name).lower())
+def _why_left(engine: Any, client: Any) -> str | None:
+    """Says why `enable()` does not apply to an engine whose optimizer is not hostadam's."""
+    if not engine.zero_use_cpu_optimizer():
+        return "the config has no offload_optimizer"
+    if client is None:
+        name, params = engine.optimizer_name(), engine.optimizer_params() or {}
+        if name not in json_optimizer.DEEPSPEEDS_NAMES:
+            return f"the config's optimizer is {name}"
+        ignores_amsgrad = params.get("amsgrad") and not params.get("torch_adam")
+    elif adoption.can_adopt(client):
+        amsgrad = any(group.get("amsgrad") for group in client.param_groups)
+        ignores_amsgrad = amsgrad and hasattr(client, "adam_w_mode")
+    else:
+        return f"the optimizer is a {adoption.class_name(client)}, and {adoption.obstacle(client)}"
+    return "amsgrad is set, which DeepSpeed's Adam does not apply" if ignores_amsgrad else None
+
+
+def _any_class_offloads(engine: Any) -> contextlib.AbstractContextManager[None]:
+    return replaced(engine, "zero_force_ds_cpu_optimizer", lambda: False)
 
 
 @contextlib.contextmanager
-def _accepted(kind: type[Adam]) -> Iterator[None]:
-    """DeepSpeed compares classes by identity, and only while it configures the optimizer."""
-    rebound = [
-        ("deepspeed.ops.adam", "DeepSpeedCPUAdam"),
-        ("deepspeed.runtime.zero.stage3", "DeepSpeedCPUAdam"),
-        ("deepspeed.runtime.engine", "FusedAdam"),
-    ]
-    with contextlib.ExitStack() as stack:
-        for module, name in rebound:
-            stack.enter_context(replaced(importlib.import_module(module), name, kind))
-        utils = sys.modules["deepspeed.runtime.zero.utils"]
-        supported = [*utils.ZERO_SUPPORTED_OPTIMIZERS, kind, Adam, AdamW]
-        stack.enter_context(replaced(utils, "ZERO_SUPPORTED_OPTIMIZERS", supported))
+def _accepted(engine: Any, kind: type[Adam]) -> Iterator[None]:
+    """DeepSpeed compares classes by identity, and only while it configures the optimizer.
+
+    The name in `deepspeed.ops.adam` stays, since modules that are imported meanwhile would keep it.
+    """
+    stage3, utils = (
+        importlib.import_module(f"deepspeed.runtime.zero.{name}") for name in ("stage3", "utils")
+    )
+    with (
+        replaced(stage3, "DeepSpeedCPUAdam", kind),
+        replaced(importlib.import_module(_ENGINE), "FusedAdam", kind),
+        replaced(utils, "ZERO_SUPPORTED_OPTIMIZERS", [*utils.ZERO_SUPPORTED_OPTIMIZERS, kind]),
+        _any_class_offloads(engine),
+    ):
         yield
 
 
-def _build(engine: Any, configure_basic: Function, parameters: Any) -> Any:
-    kind = _named_class(engine.optimizer_name())
-    if kind is None:
-        return configure_basic(engine, parameters)
-    return kind(parameters, **(engine.optimizer_params() or {}))
-
-
-def _prepare(optimizer: Adam) -> None:
+def _prepared(optimizer: Adam) -> Adam:
     attach.set_profile(optimizer, _PROFILE)
     # DeepSpeedCPUAdam needs this key to resume from our checkpoints.
     for settings in (optimizer.defaults, *optimizer.param_groups):
         settings.setdefault("bias_correction", True)
-    # For the GPU's share of a step under `offload_optimizer.ratio`.
+    # ZeRO-3 reads this for the GPU's share of a step under `offload_optimizer.ratio`.
     vars(optimizer).setdefault("adam_w_mode", optimizer.defaults["decoupled_weight_decay"])
+    return optimizer
 
 
-def _choose(engine: Any, client: Any) -> tuple[type[Adam] | None, str]:
-    """Our class for this engine and what it replaces, or None and why not."""
-    name = engine.optimizer_name()
-    wanted = takeover.enabled and engine.zero_use_cpu_optimizer()
-    obstacle = _obstacle(engine)
-    asked = type(client) if client is not None else _named_class(name)
-    if asked is not None and issubclass(asked, Adam):
-        if obstacle:
-            raise ValueError(
-                f"hostadam does not support DeepSpeed's {obstacle}; remove it from the config, or "
-                "use DeepSpeed's own optimizer, built without hostadam.deepspeed.enable()"
+def _take_over(configure: Function, engine: Any, client: Any, parameters: Any) -> None:
+    options = dict(takeover.options)
+    if client is None:
+        options.update(engine.optimizer_params() or {})
+    elif isinstance(client, Adam) and client.stats()["overlap"] is not None:
+        # The profile turns off the optimizer's own overlap, and ZeRO's takes its place.
+        options["overlap"] = True
+    route = Route(engine, _options.flag("overlap", options.pop("overlap", False)))
+    with contextlib.ExitStack() as stack:
+        if client is None:
+            source = f"the config's {engine.optimizer_name()}"
+            recipe = json_optimizer.read(engine.optimizer_name().lower(), options)
+            kind = recipe.kind
+            stack.enter_context(
+                replaced(engine, "_configure_basic_optimizer", lambda p: _prepared(recipe.build(p)))
             )
-        return asked, "the caller's optimizer" if client is not None else f"the config's {name}"
-    if not wanted:
-        return None, "the config has no offload_optimizer"
-    if obstacle:
-        return None, f"it does not support {obstacle}"
-    if client is not None:
-        source = adoption.class_name(client)
-        if not adoption.can_adopt(client):
-            return None, f"the optimizer is a {source}"
-        adoption.adopt(client)
-        return type(client), f"the caller's {source}"
-    if name not in ("adam", "adamw"):
-        return None, f"the config's optimizer is {name}"
-    return DeepSpeedCPUAdam, f"the config's {name}"
+        else:
+            source = "the caller's optimizer"
+            if not isinstance(client, Adam):
+                source = f"the caller's {adoption.class_name(client)}"
+                adoption.adopt(client, **options)
+            kind = type(_prepared(client))
+        with _accepted(engine, kind), route.applied():
+            configure(engine, client, parameters)
+
+    groups = engine.basic_optimizer.param_groups
+    modes = sorted({"decoupled" if group["decoupled_weight_decay"] else "L2" for group in groups})
+    report(
+        f"took over {source} as hostadam.{kind.__name__}, with {' and '.join(modes)} decay; "
+        f"{route.describe()}"
+    )
 
 
 @table.wraps(
@@ -122,29 +145,28 @@ def _choose(engine: Any, client: Any) -> tuple[type[Adam] | None, str]:
 def _configure(configure: Function, engine: Any, client: Any, parameters: Any) -> None:
     if callable(client):
         client = client(parameters)
-    kind, reason = _choose(engine, client)
-    if kind is None:
-        with replaced(takeover, "enabled", False):
-            configure(engine, client, parameters)
-        if takeover.enabled and engine.global_rank == 0:
-            _log.warning("hostadam: left the optimizer to DeepSpeed, because %s", reason)
+    is_named = client is None and json_optimizer.is_ours(engine.optimizer_name())
+    is_ours = is_named or isinstance(client, Adam)
+    if not (is_ours or takeover.enabled):
+        configure(engine, client, parameters)
         return
 
-    if client is not None:
-        _prepare(client)
-    with _accepted(kind):
-        configure(engine, client, parameters)
-    takeover.count_an_engine()
-    resume.place_loaded_state(engine.optimizer, engine.basic_optimizer)
-    passes = one_pass.fold_passes(engine.optimizer, engine.basic_optimizer)
-    if engine.global_rank == 0:
-        groups = engine.basic_optimizer.param_groups
-        modes = {"decoupled" if group["decoupled_weight_decay"] else "L2" for group in groups}
-        _log.warning(
-            "hostadam: took over %s as hostadam.%s, with %s decay; ZeRO stage %d, %s",
-            *(reason, type(engine.basic_optimizer).__name__, " and ".join(sorted(modes))),
-            *(engine.zero_optimization_stage(), passes),
+    obstacle = _obstacle(engine)
+    if obstacle and (is_named or (is_ours and not give_back(client))):
+        raise ValueError(
+            f"hostadam does not support DeepSpeed's {obstacle}; remove it from the config, or use "
+            "DeepSpeed's own optimizer"
         )
+    reason = f"it does not support {obstacle}" if obstacle else None
+    if not is_ours:
+        reason = reason or _why_left(engine, client)
+    if reason is None:
+        _take_over(configure, engine, client, parameters)
+        return
+    # Accelerate would have replaced an optimizer that was not ours with one that DeepSpeed accepts.
+    with _any_class_offloads(engine) if is_ours else contextlib.nullcontext():
+        configure(engine, client, parameters)
+    report(f"left the optimizer to DeepSpeed, because {reason}")
 
 
 @table.wraps(
@@ -153,30 +175,5 @@ def _configure(configure: Function, engine: Any, client: Any, parameters: Any) -
     "to accept HostAdam and HostAdamW",
     When.IMPORT,
 )
-def know_our_names(is_supported: Function, engine: Any, name: str) -> bool:
-    return _named_class(name) is not None or is_supported(engine, name)
-
-
-@table.wraps(
-    _ENGINE,
-    "DeepSpeedEngine._configure_basic_optimizer",
-    "to build HostAdam and HostAdamW",
-    When.IMPORT,
-)
-def build(configure_basic: Function, engine: Any, parameters: Any) -> Any:
-    optimizer = _build(engine, configure_basic, parameters)
-    # "torch_adam": true
-    if takeover.enabled and adoption.can_adopt(optimizer):
-        adoption.adopt(optimizer)
-    if isinstance(optimizer, Adam):
-        _prepare(optimizer)
-    return optimizer
-
-
-@table.wraps(_CPU_ADAM, "DeepSpeedCPUAdam.__init__", "to build ours after enable()", When.IMPORT)
-def become_ours(initialize: Function, self: Any, *args: Any, **kwargs: Any) -> None:
-    """In the constructor, since the caller may have imported the class before `enable`."""
-    if takeover.enabled and type(self) is sys.modules[_CPU_ADAM].DeepSpeedCPUAdam:
-        self.__class__ = DeepSpeedCPUAdam
-        initialize = DeepSpeedCPUAdam.__init__
-    initialize(self, *args, **kwargs)
+def _know_our_names(is_supported: Function, engine: Any, name: str) -> bool:
+    return json_optimizer.is_ours(name) or is_supported(engine, name)

@@ -1,148 +1,154 @@
-"""Folds ZeRO-Offload's host passes (unscale and clip, Adam, narrow, clear) into the kernel's one.
+"""Does ZeRO-Offload's passes over host memory (unscale and clip, Adam, narrow, clear) as one.
 
-This depends on what a few DeepSpeed methods do, so it applies only where their source is known.
+DeepSpeed's `step()` still runs. It finds the norm and the factor, and hostadam then updates all
+masters in one call, which writes the model's weights too.
 """
 
-import ast
-import functools
-import hashlib
-import inspect
-import sys
-from typing import Any
+import contextlib
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hostadam._frameworks.patching import Function, around, replaced
+from hostadam._frameworks.deepspeed.mixin import Mixin
+from hostadam._frameworks.patching import replaced
 from hostadam._optim import attach
-from hostadam._optim.adam import Adam
 from hostadam._optim.attach import Piece, Pieces, StepRequest
 
-_METHODS = {
-    "DeepSpeedZeroOptimizer": {
-        "step",
-        "_optimizer_step",
-        "unscale_and_clip_grads",
-        "reset_cpu_buffers",
-    },
-    "DeepSpeedZeroOptimizer_Stage3": {
-        "step",
-        "_optimizer_step",
-        "_grad_scale_for_cpu_adam",
-        "_can_copy_back_from_cpu_adam",
-        "_cpu_adam_step_and_copy_back",
-        "_reassign_or_swap_out_partitioned_parameters",
-    },
-}
-# fingerprint() of the two classes in this release of DeepSpeed.
-KNOWN_VERSION = "0.20.4"
-KNOWN = {"3e50a8f367188189", "8220cf34d2481142"}
+
+class Partition(NamedTuple):
+    """This rank's part of a parameter group or a sub-group."""
+
+    master: Tensor
+    # The same elements in the model's dtype, where the model's parameters find them.
+    weights: Tensor
+    params: list[Tensor]
 
 
-@functools.cache
-def fingerprint(zero_class: type) -> str:
-    """A hash of the methods that the folding relies on, without their comment lines."""
-    source = inspect.getsource(sys.modules[zero_class.__module__])
-    lines, digest = source.splitlines(), hashlib.sha256()
-    (definition,) = (
-        n for n in ast.parse(source).body if getattr(n, "name", "") == zero_class.__name__
+class OnePass(Mixin):
+    _multiplier = 1.0
+    _is_stepping = False
+
+    def _partitions(self) -> list[Partition]:
+        """Returns the partitions whose masters are on the host."""
+        raise NotImplementedError
+
+    def _clears_gradients(self) -> bool:
+        """A parameter that gets no gradient in the next step must not find this step's, which is
+        still multiplied by the loss scale."""
+        return True
+
+    def _pieces(self) -> Pieces:
+        wholes = [Piece(p.master, 0, p.master.numel(), p.weights) for p in self._partitions()]
+        return Pieces(wholes, self._clears_gradients())
+
+    def _update(self) -> None:
+        request = StepRequest(self._multiplier, weight_copy=self._pieces())
+        with attach.requested(self.optimizer, request):
+            self.optimizer.step()
+
+    def step(self, closure: Any = None) -> Any:
+        with replaced(self, "_is_stepping", True):
+            result = super().step(closure)
+        if self.overflow and self._clears_gradients():
+            for partition in self._partitions():
+                assert partition.master.grad is not None
+                partition.master.grad.zero_()
+        return result
+
+
+def _one() -> Tensor:
+    """DeepSpeed scales this in place of the gradient, which yields exactly its factor."""
+    return torch.ones(1, dtype=torch.float32, device="cpu")
+
+
+class _Done:
+    """Takes the place of a tensor or a list of them, and ignores whatever is done to it."""
+
+    def _itself(self, *args: Any, **kwargs: Any) -> "_Done":
+        return self
+
+    __getattr__ = __getitem__ = __call__ = _itself
+
+
+class OnePassStage1And2(OnePass):
+    # `step()` copies from the first of these lists to the last, and then clears the gradients.
+    _LISTS = (
+        "single_partition_of_fp32_groups",
+        "param_buffer_of_bit16_for_cpu_offload_groups",
+        "parallel_partitioned_bit16_groups",
     )
-    for node in ast.iter_child_nodes(definition):
-        if isinstance(node, ast.FunctionDef) and node.name in _METHODS[zero_class.__name__]:
-            for line in lines[node.lineno - 1 : node.end_lineno]:
-                if line.strip() and not line.lstrip().startswith("#"):
-                    digest.update(line.encode())
-    return digest.hexdigest()[:16]
 
+    def _partitions(self) -> list[Partition]:
+        return [
+            Partition(master, self.get_bit16_param_group(i)[0].detach(), self.bit16_groups[i])
+            for i, master in enumerate(self.single_partition_of_fp32_groups)
+        ]
 
-def _request(master: Tensor, target: Tensor, multiplier: float, clears: bool) -> StepRequest:
-    whole = Piece(master, 0, master.numel(), target)
-    return StepRequest(multiplier, weight_copy=Pieces([whole], clear_grads=clears))
+    def step(self, closure: Any = None) -> Any:
+        with contextlib.ExitStack() as self._skipped_copies:
+            return super().step(closure)
 
+    def unscale_and_clip_grads(self, grad_groups_flat: Any, total_norm: Any) -> None:
+        super().unscale_and_clip_grads([factor := _one()], total_norm)
+        self._multiplier = factor.item()
 
-class _Written(Tensor):
-    """Stands for a 16-bit buffer that the kernel has filled, in `buffer.data.copy_(master)`."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @property
-    def data(self) -> Tensor:  # type: ignore[override]
-        return self
-
-    def copy_(self, *_: Any, **__: Any) -> Tensor:
-        return self
-
-
-def _fold_stage_1_and_2(zero: Any, optimizer: Adam) -> None:
-    multiplier = torch.ones(1, dtype=torch.float32, device="cpu")
-    cleared: list[Tensor] = []
-
-    @around(zero, "unscale_and_clip_grads")
-    def record_the_factor(scale: Function, grads: list[Tensor], norm: Any) -> None:
-        scale([multiplier.fill_(1.0)], norm)
-
-    @around(zero, "_optimizer_step")
-    def one_pass(step: Function, group: int) -> None:
-        buffers = zero.param_buffer_of_bit16_for_cpu_offload_groups
-        (partition,) = zero.get_bit16_param_group(group)
-        # On the CPU, DeepSpeed's copy from buffer to partition is then from a tensor to itself.
-        target = (partition if partition.is_cpu else buffers[group]).data
-        master = zero.single_partition_of_fp32_groups[group]
-        with attach.requested(optimizer, _request(master, target, multiplier.item(), True)):
-            step(group)
-        buffers[group] = target.as_subclass(_Written)
-        cleared.append(master)
-
-    @around(zero, "reset_cpu_buffers")
-    def skip_what_is_clear(reset: Function) -> None:
-        grads = [master.grad for master in cleared]
-        for master in cleared:
-            master.grad = None
-        try:
-            reset()
-        finally:
-            for master, grad in zip(cleared, grads, strict=True):
-                master.grad = grad
-
-    @around(zero, "step")
-    def restore_the_buffers(step: Function, *args: Any, **kwargs: Any) -> Any:
-        name = "param_buffer_of_bit16_for_cpu_offload_groups"
-        try:
-            with replaced(zero, name, list(getattr(zero, name))):
-                return step(*args, **kwargs)
-        finally:
-            cleared.clear()
-
-
-def _fold_stage_3(zero: Any, optimizer: Adam) -> None:
-    """DeepSpeed passes the factor itself, and takes the copy for pinned bf16 on a GPU."""
-    takes_the_copy = zero._can_copy_back_from_cpu_adam
-    zero.deepspeed_adam_offload = True
-    zero._can_copy_back_from_cpu_adam = lambda i: zero.fp16_partitioned_groups_flat[i] is not None
-
-    @around(zero, "_cpu_adam_step_and_copy_back")
-    def one_pass(pinned_pass: Function, sub_group: int, grad_scale: float) -> None:
-        if takes_the_copy(sub_group):
-            pinned_pass(sub_group, grad_scale)
+    def _optimizer_step(self, group_no: int) -> None:
+        if group_no > 0:
             return
-        target = zero.fp16_partitioned_groups_flat[sub_group].data.view(-1)
-        master = zero.fp32_partitioned_groups_flat[sub_group]
-        with attach.requested(optimizer, _request(master, target, grad_scale, False)):
-            zero._optimizer_step(sub_group)
-        zero._unflatten_partitioned_parameters(sub_group)
+        self._update()
+        self._lazy_init_hp_params_optimizer_state()
+        for name in filter(vars(self).__contains__, self._LISTS):
+            done = [_Done()] * len(self.bit16_groups)
+            self._skipped_copies.enter_context(replaced(self, name, done))
+
+    def reset_cpu_buffers(self) -> None:
+        """`step()` calls this after its copies, and before it gathers the weights."""
+        super().reset_cpu_buffers()
+        if self._is_stepping:
+            self._skipped_copies.close()
 
 
-def fold_passes(zero: Any, optimizer: Adam) -> str:
-    """Folds what can be folded, and says which path the steps will take."""
-    kind: Any = type(zero)
-    if hasattr(zero, "deepspeed_adam_offload"):
-        zero.deepspeed_adam_offload = False
-    if not (getattr(zero, "cpu_offload", False) or getattr(zero, "offload_optimizer", False)):
-        return "masters on the device and moments on the host"
-    if kind.__name__ not in _METHODS or fingerprint(kind) not in KNOWN:
-        version = sys.modules["deepspeed"].__version__
-        return f"in DeepSpeed's separate passes, as the internals of {version} are not known"
-    if zero.torch_autocast_gradscaler:
-        return "in DeepSpeed's separate passes, which torch_autocast's GradScaler needs"
-    (_fold_stage_3 if kind.__name__.endswith("3") else _fold_stage_1_and_2)(zero, optimizer)
-    return "in one pass"
+class OnePassStage3(OnePass):
+    def _host_sub_groups(self) -> list[int]:
+        """`offload_optimizer.ratio` leaves the first sub-groups on the GPU, and to DeepSpeed."""
+        return [i for i, device in self.subgroup_to_device.items() if device == "cpu"]
+
+    def _partitions(self) -> list[Partition]:
+        masters, weights = self.fp32_partitioned_groups_flat, self.fp16_partitioned_groups_flat
+        return [
+            Partition(masters[i], weights[i].detach(), self.fp16_groups[i])
+            for i in self._host_sub_groups()
+        ]
+
+    def _clears_gradients(self) -> bool:
+        # With this method, DeepSpeed itself clears the gradients that a step has not written.
+        return not hasattr(self, "_fill_missing_grad_partitions")
+
+    def unscale_and_clip_grads(self, sub_group_id: int, total_norm: Any) -> None:
+        if self.subgroup_to_device[sub_group_id] != "cpu":
+            super().unscale_and_clip_grads(sub_group_id, total_norm)
+            return
+        master = SimpleNamespace(grad=_one())
+        with replaced(self, "fp32_partitioned_groups_flat", {sub_group_id: master}):
+            super().unscale_and_clip_grads(sub_group_id, total_norm)
+        self._multiplier = master.grad.item()
+
+    def _optimizer_step(self, sub_group_id: int) -> None:
+        if self.subgroup_to_device[sub_group_id] != "cpu":
+            super()._optimizer_step(sub_group_id)
+        elif sub_group_id == len(self.fp16_groups) - 1:
+            try:
+                for i in self._host_sub_groups():
+                    group = self.optimizer.param_groups[self.sub_group_to_group_id[i]]
+                    group["params"].append(self.fp32_partitioned_groups_flat[i])
+                self._update()
+            finally:
+                self._clear_fp32_optimizer_param_groups()
+
+    def _reassign_or_swap_out_partitioned_parameters(self, sub_group_id: int) -> None:
+        if self._is_stepping and self.subgroup_to_device[sub_group_id] == "cpu":
+            self._unflatten_partitioned_parameters(sub_group_id)
+        else:
+            super()._reassign_or_swap_out_partitioned_parameters(sub_group_id)

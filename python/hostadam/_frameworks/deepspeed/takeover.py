@@ -5,8 +5,6 @@ from typing import Any
 enabled = False
 # These are keyword-only arguments of `hostadam.Adam`.
 options: dict[str, Any] = {}
-# This counts the engines of this process that have been built on a hostadam optimizer.
-engines_taken_over = 0
 
 
 def enable(**optimizer_options: Any) -> None:
@@ -21,8 +19,3 @@ def enable(**optimizer_options: Any) -> None:
 def disable() -> None:
     global enabled, options
     enabled, options = False, {}
-
-
-def count_an_engine() -> None:
-    global engines_taken_over
-    engines_taken_over += 1

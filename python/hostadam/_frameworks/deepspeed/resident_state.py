@@ -1,0 +1,61 @@
+"""Keeps the moments on the host when ZeRO loads them, or moves its own state between devices."""
+
+import importlib
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hostadam._frameworks.deepspeed.mixin import Mixin
+from hostadam._frameworks.patching import Function, replaced, wrapped
+
+
+def _on_the_host(zeros_like: Function, *args: Any, **kwargs: Any) -> Any:
+    return zeros_like(*args, **{**kwargs, "device": "cpu"})
+
+
+class ResidentState(Mixin):
+    def _load_universal_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        """DeepSpeed bypasses `load_state_dict`, and builds each moment as `zeros_like(master)`."""
+        with wrapped(torch, "zeros_like", _on_the_host):
+            return super()._load_universal_checkpoint(*args, **kwargs)
+
+    def offload_states(
+        self, include: Container[Any] | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Leaves out the moments, which `reload_states` would move to the GPU."""
+        from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as Kind
+
+        moving = [k for k in Kind if k != Kind.optim_states and (include is None or k in include)]
+        self.optimizer.synchronize()
+        # ZeRO-3 accepts only this class.
+        fused_adam = importlib.import_module("deepspeed.ops.adam.fused_adam")
+        with replaced(fused_adam, "FusedAdam", type(self.optimizer)):
+            super().offload_states(moving, *args, **kwargs)
+
+
+class GpuShare(Mixin):
+    """With `offload_optimizer.ratio` below 1, a torch optimizer steps the masters that are on the
+    GPU. ZeRO-3 loads their state through ours, and expects it back in fp32 and on the GPU."""
+
+    def set_up(self) -> None:
+        self._as_saved: dict[Tensor, Any] = {}
+        self.optimizer.register_load_state_dict_pre_hook(self._set_aside)
+
+    def _set_aside(self, optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+        state = dict(state_dict["state"])
+        self._as_saved.clear()
+        # The load itself reports a checkpoint whose groups do not fit.
+        for saved, live in zip(state_dict["param_groups"], optimizer.param_groups, strict=False):
+            for key, master in zip(saved["params"], live["params"], strict=False):
+                if key in state and not master.is_cpu:
+                    self._as_saved[master] = state.pop(key)
+        return {**state_dict, "state": state}
+
+    def _move_state_to_backup_optimizer(self) -> None:
+        self.optimizer.state.update(self._as_saved)
+        self._as_saved.clear()
+        super()._move_state_to_backup_optimizer()
+        for master, state in self.backup_optimizer.state.items():
+            state.update({key: state[key].to(master.device) for key in ("exp_avg", "exp_avg_sq")})
