@@ -1,16 +1,129 @@
 """The first tests save on several ranks, and the last ones resume their files on one."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, parallel
 
 import engines
 import hostadam
 import toys
-from test_torch_parallel import start, whole_moments
+from test_torch_parallel import fsdp1, fsdp2, start, whole_moments
 from toys import assert_near, assert_same
+
+SMALL = {"state_dtype": "int8", "weight_bits": 24}
+FULL = StateDictOptions(full_state_dict=True)
+
+
+def tensor_parallel(module):
+    plan = {"0": parallel.ColwiseParallel(use_local_output=False), "2": parallel.RowwiseParallel()}
+    mesh = init_device_mesh(toys.DEVICE, (dist.get_world_size(),))
+    return parallel.parallelize_module(module, mesh, plan)
+
+
+def start_wide(wrap=fsdp2, **options):
+    """Only two weights have rows of whole int8 blocks. Their shards are uneven, and empty."""
+    torch.manual_seed(0)
+    layers = nn.Linear(9, 64), nn.Tanh(), nn.Linear(64, 33), nn.Linear(33, 32), nn.Linear(32, 1)
+    module = wrap(nn.Sequential(*layers).to(toys.DEVICE, torch.bfloat16))
+    return module, hostadam.AdamW(module.parameters(), **toys.SETTINGS, **options)
+
+
+def train(pair, steps):
+    return toys.train(*pair, steps, torch.bfloat16)
+
+
+def gathered(pair):
+    return copy.deepcopy(get_state_dict(*pair, options=FULL))
+
+
+def restore(pair, weights, state, options=None):
+    set_state_dict(*pair, model_state_dict=weights, optim_state_dict=state, options=options)
+
+
+def restore_from(pair, folder):
+    saved = dict(zip("mo", get_state_dict(*pair), strict=True))
+    dcp.load(saved, checkpoint_id=folder)
+    restore(pair, saved["m"], saved["o"])
+
+
+def assert_same_state(pair, saved):
+    found = gathered(pair)
+    for actual, expected in ((found[0], saved[0]), (found[1]["state"], saved[1]["state"])):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+
+
+def decoded(pair):
+    """Every whole moment, as code that was written for torch's AdamW would read it."""
+    values = [state[key] for state in pair[1].state.values() for key in toys.MOMENTS]
+    return [v.to(toys.DEVICE).full_tensor() if isinstance(v, DTensor) else v for v in values]
+
+
+@pytest.mark.parametrize("wrap", [fsdp2, tensor_parallel])
+def test_sharded_int8_moments_are_torchs_rounded_and_resume_to_the_same_bits(shared, wrap):
+    pair, (module, _) = start_wide(wrap, **SMALL), start_wide(wrap)
+    reference = module, torch.optim.AdamW(module.parameters(), **toys.SETTINGS, foreach=False)
+    train(pair, [0])
+    train(reference, [0])
+    in_int8 = [list(p.shape) for p, s in pair[1].state.items() if "exp_avg_int8" in s]
+    assert [33, 64] in in_int8
+    assert [64, 9] not in in_int8
+    for ours, theirs in zip(decoded(pair), decoded(reference), strict=True):
+        floor = theirs.abs().max().item() * 2**-15
+        torch.testing.assert_close(ours.float().cpu(), theirs.float().cpu(), rtol=0.14, atol=floor)
+
+    train(pair, range(1, 3))
+    folder, halfway = shared / f"{wrap.__name__}_int8", gathered(pair)
+    assert halfway[1]["param_groups"][0]["hostadam_format"] == 2
+    dcp.save(dict(zip("mo", get_state_dict(*pair), strict=True)), checkpoint_id=folder)
+    losses = train(pair, range(3, 6))
+    if dist.get_rank() == 0:
+        torch.save((halfway, losses), folder / "expected.pt")
+    for load in (lambda new: restore_from(new, folder), lambda new: restore(new, *halfway, FULL)):
+        resumed = start_wide(wrap, **SMALL)
+        load(resumed)
+        assert_same(train(resumed, range(3, 6)), losses)
+        assert_same_state(resumed, gathered(pair))
+
+
+def test_fsdp1_refuses_24_bit_weights_and_resumes_16_bit_ones():
+    with pytest.raises(ValueError, match="weight_bits=24 needs FSDP2"):
+        start_wide(fsdp1, weight_bits=24)
+    pair, resumed = (start_wide(fsdp1, weight_bits=16) for _ in range(2))
+    train(pair, range(2))
+    assert pair[1].stats()["host_bytes"]["weight_precision"] == 0
+    restore(resumed, *gathered(pair), FULL)
+    assert_same(train(resumed, range(2, 5)), train(pair, range(2, 5)))
+
+
+@pytest.mark.parametrize(
+    ("saves_shards", "loads_shards", "broadcasts"),
+    [(False, True, False), (True, True, True), (True, False, False), (False, False, True)],
+)
+@pytest.mark.parametrize(("old", "new"), [(SMALL, SMALL), (SMALL, {}), ({}, SMALL)])
+def test_a_full_state_dict_converts_on_loading(old, new, saves_shards, loads_shards, broadcasts):
+    def begin(shards, options):
+        return start_wide(fsdp2 if shards else lambda module: module, **options)
+
+    source, target, converted = begin(saves_shards, old), begin(loads_shards, new), begin(False, {})
+    train(source, range(3))
+    weights, state = gathered(source)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcasts)
+    restore(target, weights, {} if broadcasts and dist.get_rank() else state, options)
+    assert_near(decoded(target), decoded(source), 2**-4 if new else 0)
+
+    def remainders(pair):
+        converted[1].load_state_dict(gathered(pair)[1])
+        return [entry["remainder"].int() for entry in converted[1].state.values()]
+
+    error = 255 if new != old and new else 0
+    torch.testing.assert_close(remainders(target), remainders(source), rtol=0, atol=error)
 
 
 def test_save_a_distributed_checkpoint(shared):
@@ -49,6 +162,20 @@ def test_a_distributed_checkpoint(shared):
     losses, moments = torch.load(shared / "fsdp2.pt")
     assert_same(toys.train(module, optimizer, range(3, 6), torch.bfloat16), losses)
     assert_same(whole_moments(module, optimizer), moments)
+
+
+@pytest.mark.job(ranks=1)
+@pytest.mark.parametrize("full", [False, True])
+def test_int8_state_and_24_bit_weights(shared, full):
+    pair, folder = start_wide(**SMALL), shared / "fsdp2_int8"
+    halfway, losses = torch.load(folder / "expected.pt", map_location="cpu")
+    if full:
+        restore(pair, *copy.deepcopy(halfway), FULL)
+    else:
+        restore_from(pair, folder)
+    assert_same_state(pair, halfway)
+    # The rounding noise follows an element's position in its shard.
+    assert_near(train(pair, range(3, 6)), losses, 0.02)
 
 
 @pytest.mark.job(ranks=1)

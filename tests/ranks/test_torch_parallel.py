@@ -210,7 +210,7 @@ def test_reduced_state_resumes_and_keeps_replicas_equal_or_is_refused(folder, na
         module = WRAPPERS[name][0](toys.model(torch.bfloat16))
         return module, hostadam.AdamW(module.parameters(), state_dtype=state_dtype, **SETTINGS)
 
-    if name == "fsdp1" or (name, state_dtype) == ("fsdp2", "int8"):
+    if name == "fsdp1":
         with pytest.raises(ValueError, match="FSDP"):
             begin()
         return

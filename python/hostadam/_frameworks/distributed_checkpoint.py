@@ -4,16 +4,21 @@ Collectives run on the GPU, and torch leaves each result there until it has the 
 each one returns to the host before the next begins.
 """
 
+import itertools
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from hostadam._frameworks import table
 from hostadam._frameworks.patching import Function, wrapped
 from hostadam._optim import attach
+from hostadam._optim.adam import Adam
 from hostadam._optim.attach import ours
+from hostadam._options import Precision
+from hostadam._state import schema
 from hostadam._torch import shards
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
@@ -38,11 +43,40 @@ def _distribute_on_the_host(
     distribute: Function, full: dict[str, Any], local: dict[str, Any], **options: Any
 ) -> None:
     """Wraps torch's `_distribute_state_dict`, which leaves each shard on its mesh's device."""
-    for key, value in full.items():
-        belongs_on_the_host = _is_sharded_on_the_host(local.get(key))
-        distribute({key: value}, local, **options)
+    # The caller adds the other keys, such as another format's options, and fails if they are there.
+    for key in filter(local.__contains__, full):
+        belongs_on_the_host = _is_sharded_on_the_host(local[key])
+        distribute({key: full[key]}, local, **options)
         if belongs_on_the_host:
             local[key] = local[key].cpu()
+
+
+def _in_format_for(param: Tensor, precision: Precision, entry: dict[str, Any]) -> dict[str, Any]:
+    """Returns a whole entry with this parameter's keys and shapes, and no int16 for collectives."""
+    precision = schema.precision_for(param, precision)
+    keys = {array.key for array in schema.arrays(param, {}, True, precision)}
+    if not keys.issuperset(entry.keys() & set(schema.KEYS)):
+        # The pages of this weight are never touched.
+        whole = torch.empty(param.shape, dtype=param.dtype, device="cpu")
+        converter = Adam([whole], **precision._asdict())
+        converter.load_state_dict({**converter.state_dict(), "state": {0: entry}})
+        entry = converter.state_dict()["state"][0]
+    return {
+        key: shards.as_byte_pairs(value) if key in schema.INTEGER_DTYPES else value
+        for key, value in schema.with_scales_shaped_for(param, entry).items()
+    }
+
+
+def _converted(state: dict[Any, Any], optimizers: Any, names: dict[Any, Any]) -> dict[Any, Any]:
+    """torch copies a full state dict key by key over the optimizer's own. An array of another
+    format would be left beside the zeros that it was meant to replace."""
+    state = dict(state)
+    for optimizer in filter(None, map(ours, optimizers)):
+        for group in optimizer.param_groups:
+            for param in itertools.filterfalse(shards.is_delegated, group["params"]):
+                for name in filter(state.__contains__, names[param]):
+                    state[name] = _in_format_for(param, Precision.of(group), state[name])
+    return state
 
 
 @table.wraps(_MODULE, "_init_optim_state", "to create the state without gradients on the GPU")
@@ -54,7 +88,6 @@ def without_gradients(initialize: Function, optim: Any) -> None:
 
 
 @table.wraps(_MODULE, "_get_optim_state_dict", "to gather the state on the host")
-@table.wraps(_MODULE, "_load_optim_state_dict", "to scatter the state on the host")
 def on_the_host(convert: Function, model: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(map(ours, optimizers)):
         return convert(model, optimizers, *args, **kwargs)
@@ -64,3 +97,11 @@ def on_the_host(convert: Function, model: Any, optimizers: Any, *args: Any, **kw
         wrapped(module, "_distribute_state_dict", _distribute_on_the_host),
     ):
         return convert(model, optimizers, *args, **kwargs)
+
+
+@table.wraps(_MODULE, "_load_optim_state_dict", "to convert and scatter the state on the host")
+def load(original: Function, model: Any, optimizers: Any, state_dict: Any, info: Any) -> None:
+    if info.full_state_dict and not info.fsdp_modules and "state" in (state_dict or {}):
+        state = _converted(state_dict["state"], optimizers, info.fqn_param_mapping)
+        state_dict = {**state_dict, "state": state}
+    on_the_host(original, model, optimizers, state_dict, info)

@@ -145,12 +145,13 @@ def expected_size(optimizer: Adam) -> tuple[int, int]:
     """Returns how many elements this rank trains, and the host bytes that their state will take."""
     elements, nbytes = 0, 0.0
     for group in optimizer.param_groups:
-        state_dtype, weight_bits = _options.Precision.of(group)
+        precision = _options.Precision.of(group)
         for param in (p for p in group["params"] if p.requires_grad):
             # ZeRO-3 empties each parameter, and notes its size.
             count = getattr(param, "ds_numel", None) or shards.local(param).numel()
             elements += count
             if param.dtype in layouts.KERNEL_DTYPES and not shards.is_delegated(param):
+                state_dtype, weight_bits = schema.precision_for(param, precision)
                 width = schema.bytes_per_element(state_dtype, param.dtype, weight_bits)
                 nbytes += count * (width + torch.float32.itemsize * group["amsgrad"])
     return elements, round(nbytes)

@@ -64,7 +64,7 @@ class Conversion:
         if (codes := self.source.get(schema.INT8_MOMENTS[0])) is None:
             return to_int8 and has_floats
         strides = layouts.dense_strides(shards.local(self.param))
-        return not to_int8 or has_floats or not layouts.has_strides(codes, strides)
+        return not to_int8 or has_floats or not layouts.has_strides(shards.local(codes), strides)
 
     def _arrays(self) -> list[Array]:
         if self.is_delegated:

@@ -26,15 +26,14 @@ def _was_cast(key: str, value: Tensor) -> bool:
 
 
 def _has_shape_of(weight: Tensor, key: str, value: Tensor) -> bool:
-    is_paired = schema.INTEGER_DTYPES.get(key) == torch.int16 and value.shape == (*weight.shape, 2)
-    return value.shape == schema.like(key, weight).shape or (
-        is_paired and key in schema.WEIGHT_PRECISION
-    )
+    shape = schema.like(key, weight).shape
+    is_paired = schema.INTEGER_DTYPES.get(key) == torch.int16 and value.shape == (*shape, 2)
+    return value.shape == shape or is_paired
 
 
 def in_force(state: Mapping[str, Any], weight: Tensor) -> schema.State:
     """Returns a copy of `state` without the arrays that an edit has outdated."""
-    state = dict(state)
+    state = schema.with_scales_shaped_for(weight, state)
     if all(key in state for key in schema.FLOAT_MOMENTS):
         for key in schema.INT8_MOMENTS:
             state.pop(key, None)
@@ -57,7 +56,7 @@ def _check_array(key: str, value: Any, weight: Tensor) -> None:
     part = shards.local(value)
     if not (is_torchs and layouts.is_opaque(part)) and (problem := layouts.unreadable(part)):
         raise ValueError(f"its {key} {problem}")
-    if key in schema.INT8_MOMENTS and value.dtype != schema.INTEGER_DTYPES[key]:
+    if key in schema.INT8_MOMENTS and _was_cast(key, value):
         raise ValueError(f"its {key} has dtype {value.dtype}, not {schema.INTEGER_DTYPES[key]}")
     like = schema.like(key, weight)
     if not _has_shape_of(weight, key, value):

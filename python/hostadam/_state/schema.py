@@ -63,6 +63,7 @@ KEYS_BY_USE = {
 }
 FLOAT_MOMENTS = tuple(dtypes("float32"))
 INT8_MOMENTS = tuple(dtypes("int8"))
+(_SCALES,) = (key for key, field in _FIELDS.items() if field.values_per_block)
 WEIGHT_PRECISION = KEYS_BY_USE["weight_precision"]
 # These are the arrays that torch's Adam has too.
 TORCH_KEYS = tuple(dtypes("float32", amsgrad=True))
@@ -73,11 +74,28 @@ INTEGER_DTYPES = {
 }
 
 
+def _shards_whole_blocks(param: Tensor) -> bool:
+    """The scales of such a DTensor have its rows, so that they are resharded along with it."""
+    return shards.is_dtensor(param) and shards.has_rows_in_multiples_of(param, _core.SCALE_ELEMENTS)
+
+
 def like(key: str, param: Tensor) -> Tensor:
     """Returns a tensor with the shape and layout that this array has beside `param`."""
     if not (width := _FIELDS[key].values_per_block):
         return param
+    if _shards_whole_blocks(param):
+        return shards.with_shorter_rows(param, _core.SCALE_ELEMENTS // width)
     return torch.empty(-(-param.numel() // _core.SCALE_ELEMENTS), width, device="meta")
+
+
+def with_scales_shaped_for(param: Tensor, state: Mapping[str, Any]) -> State:
+    """Returns a copy of `state`. Scales have one order with or without shards, but two shapes."""
+    state = dict(state)
+    if type(scales := state.get(_SCALES)) is Tensor and not layouts.unreadable(scales):
+        values, shape = shards.local_array(scales), like(_SCALES, param).shape
+        if values.shape != shape and values.numel() == shape.numel():
+            state[_SCALES] = values.reshape(shape)
+    return state
 
 
 def arrays(
@@ -109,13 +127,10 @@ def bytes_per_element(
 
 def precision_for(param: Tensor, precision: Precision) -> Precision:
     """A DTensor whose shards would cut int8 blocks gets the next more exact format."""
-    if precision.state_dtype == "int8" and shards.is_dtensor(param) and not has_whole_blocks(param):
+    is_sharded_int8 = precision.state_dtype == "int8" and shards.is_dtensor(param)
+    if is_sharded_int8 and not _shards_whole_blocks(param):
         return precision._replace(state_dtype="bfloat16")
     return precision
-
-
-def has_whole_blocks(param: Tensor) -> bool:
-    return shards.has_rows_in_multiples_of(param, _core.SCALE_ELEMENTS)
 
 
 def checkpoint_format(group: Mapping[str, Any]) -> int:
@@ -128,10 +143,8 @@ def checkpoint_format(group: Mapping[str, Any]) -> int:
 def refusal(param: Tensor, precision: Precision) -> str | None:
     """Says why the dtype of `param`, or the way in which it is sharded, rules out this format."""
     state_dtype, weight_bits = precision
-    if state_dtype == "int8" and shards.is_sharded(param):
-        return "int8 state cannot be resharded, so it is not for FSDP or DTensors"
-    if state_dtype == "bfloat16" and shards.is_fsdp1(param):
-        return "FSDP1 saves state of one dtype only; bfloat16 state needs FSDP2"
+    if state_dtype != "float32" and shards.is_fsdp1(param):
+        return f"FSDP1 saves state of one dtype only; {state_dtype} state needs FSDP2"
     if weight_bits == 24 and param.dtype == torch.bfloat16 and shards.is_fsdp1(param):
         return "FSDP1 saves state of one dtype only; weight_bits=24 needs FSDP2"
     is_trained = param.requires_grad or param.grad is not None

@@ -165,11 +165,15 @@ class Store:
                 self._recode(param, {**conversion.source, **decoded}, state)
             if conversion.is_delegated:
                 conversion.add_torchs_arrays()
-        return Int8Entry(state, self._decoded) if schema.INT8_MOMENTS[0] in state else state
+        return (
+            Int8Entry(state, self._decoded_for_the_user)
+            if schema.INT8_MOMENTS[0] in state
+            else state
+        )
 
     def _on_the_host(self, arrays: list[Array], source: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns the source's tensors, or copies of those that the kernel cannot read."""
-        found = {array.key: shards.local(source[array.key]).detach() for array in arrays}
+        found = {array.key: shards.local_array(source[array.key]).detach() for array in arrays}
         unmet = [array for array in arrays if not array.is_met_by(found[array.key])]
         for array, tensor in zip(unmet, self.allocate(unmet, zeroed=False), strict=True):
             found[array.key] = tensor.copy_(found[array.key])
@@ -186,6 +190,10 @@ class Store:
         _convert_moments(source, into)
         return into
 
+    def _decoded_for_the_user(self, state: State) -> State:
+        codes = state[schema.INT8_MOMENTS[0]]
+        return {key: shards.sharded_like(codes, part) for key, part in self._decoded(state).items()}
+
     def _recode(self, param: Tensor, source: State, state: State) -> None:
         """Writes the moments of `source` to the arrays that `state` already has for them."""
         floats = {key: source[key] for key in schema.FLOAT_MOMENTS if key in source}
@@ -196,5 +204,5 @@ class Store:
             target.copy_(shards.local(floats[key]))
         if not targets:
             wide = self._on_the_host(schema.moment_arrays(param, "float32"), floats)
-            codes = {key: state[key] for key in schema.INT8_MOMENTS}
+            codes = {key: shards.local_array(state[key]) for key in schema.INT8_MOMENTS}
             _convert_moments(wide, codes)

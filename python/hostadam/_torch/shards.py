@@ -71,6 +71,10 @@ def is_byte_pairs(value: Tensor) -> bool:
     return value.dtype == torch.uint8 and value.shape[-1:] == (2,) and value.stride(-1) == 1
 
 
+def as_byte_pairs(value: Tensor) -> Tensor:
+    return value.unsqueeze(-1).view(torch.uint8) if value.dtype == torch.int16 else value
+
+
 def local_array(value: Any) -> Any:
     """Returns a state tensor as the kernel reads it. This undoes `sharded_like` without a copy."""
     part = local(value)
@@ -103,11 +107,25 @@ def sharded_like(param: Any, part: Tensor) -> Tensor:
 
     meta = param._spec.tensor_meta
     if part.dtype == torch.int16:
-        part = part.unsqueeze(-1).view(torch.uint8)
+        part = as_byte_pairs(part)
         stride = (*(2 * step for step in meta.stride), 1)
         meta = meta._replace(shape=torch.Size([*meta.shape, 2]), stride=stride)
     meta = meta._replace(dtype=part.dtype)
     # DTensor.from_local would move the part to the mesh's device.
+    return DTensor(part, dataclasses.replace(param._spec, tensor_meta=meta), requires_grad=False)
+
+
+def with_shorter_rows(param: Any, factor: int) -> Tensor:
+    """Returns a DTensor without values, sharded like `param`, whose last dimension is divided."""
+    from torch.distributed.tensor import DTensor
+
+    whole, part = (
+        torch.empty(*tensor.shape[:-1], tensor.shape[-1] // factor, device="meta")
+        for tensor in (param, local(param))
+    )
+    meta = param._spec.tensor_meta._replace(
+        shape=whole.shape, stride=whole.stride(), dtype=whole.dtype
+    )
     return DTensor(part, dataclasses.replace(param._spec, tensor_meta=meta), requires_grad=False)
 
 
