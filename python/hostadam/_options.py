@@ -14,6 +14,7 @@ Group = dict[str, Any]
 STATE_DTYPES = tuple(_core.StateDType.__members__)
 WEIGHT_BITS = (32, 24, 16)
 ACCUMULATION_DTYPES = ("float32", "bfloat16")
+DECIMAL = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
@@ -93,13 +94,17 @@ def weight_bits(value: Any) -> int:
     return int(bits)
 
 
+def without_separators(text: str) -> str:
+    """Returns lower case with no spaces, underscores or commas between thousands."""
+    return re.sub(r"[_\s]|,(?=\d{3}(?!\d))", "", text.lower())
+
+
 def byte_count(value: Any, name: str) -> int:
     """Reads a number of bytes, or a size such as "20GiB" (2**30 each) or "20GB" (10**9 each).
 
     A bare "20G" is GiB, as it is to Slurm, Docker and `free`.
     """
-    text = re.sub(r"[_\s]|,(?=\d{3}(?!\d))", "", str(value).lower())
-    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)(?:([kmgt])(i?b?)|b?)", text)
+    match = re.fullmatch(rf"({DECIMAL})(?:([kmgt])(i?b?)|b?)", without_separators(str(value)))
     nbytes = math.inf
     if match:
         power = 1 + "kmgt".index(match[2]) if match[2] else 0

@@ -1,87 +1,175 @@
-"""The memory that a job's weights, gradients and optimizer state take."""
+"""The memory that a job's weights, gradients and optimizer state take, and its update's time."""
 
 from typing import NamedTuple
 
 import torch
 
-from hostadam import _core, _options
+from hostadam import _core
+from hostadam._cli.models import Model
 from hostadam._optim.attach import BYTES_IN_FLIGHT
 from hostadam._state import schema
 
 SHARDINGS = ("ddp", "fsdp", "zero1", "zero2", "zero3")
-WEIGHT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_GPU_BYTES_PER_SECOND = 1e12
+# bitsandbytes has a byte for each moment, and an fp32 scale for every 256 of them.
+_PAGED_STATE_BYTES = 2 * (1 + 4 / 256)
+# ZeRO-Offload's own update scales the gradient, steps an fp32 master and narrows it.
+_ZERO_OFFLOAD_TRAFFIC = 8 + 28 + 6
 
 
 class Job(NamedTuple):
-    """One machine with one rank per GPU, every parameter trained."""
+    """One machine with one rank per GPU, and every parameter trained."""
 
-    params: int
-    dtype: str
+    model: Model
     gpus: int
-    sharding: str
     accumulates: bool
-    overlaps: bool = False
+    # These are in bytes a second: the host's memory, and each GPU's link in one direction.
+    host_bandwidth: float
+    link_bandwidth: float
+
+    @property
+    def width(self) -> int:
+        return self.model.torch_dtype.itemsize
 
 
-class Option(NamedTuple):
-    name: str
+class Choice(NamedTuple):
+    """The job's sharding, and then the options of the optimizer with their defaults."""
+
+    sharding: str = "ddp"
+    overlap: bool = False
+    state_dtype: str = "float32"
+    weight_bits: int = 32
+    accumulation_dtype: str = "float32"
+    gpu_state_bytes: int = 0
+
+
+class Cost(NamedTuple):
+    # These are the bytes on each GPU, and those of all ranks together on the host.
     gpu_bytes: int
     host_bytes: int
-    use: str
+    update_seconds: float
 
 
-def _deepspeed_buffers(job: Job) -> int:
-    """Bytes a parameter: an fp32 master, an fp32 gradient, and a buffer in the model's dtype.
-    Stage 2 has a second such buffer for gradient accumulation."""
-    buffers = 2 if job.accumulates and job.sharding == "zero2" else 1
-    return 8 + buffers * WEIGHT_BYTES[job.dtype]
+class _Shares(NamedTuple):
+    """The number of elements that each rank has of the weights, the gradients and the state."""
+
+    weights: float
+    grads: float
+    state: float
+
+    @staticmethod
+    def of(job: Job, sharding: str) -> "_Shares":
+        sharded = {"ddp": 0, "zero1": 1, "zero2": 2}.get(sharding, 3)
+        whole, part = job.model.params, job.model.params / job.gpus
+        return _Shares(*[whole] * (3 - sharded), *[part] * sharded)
 
 
-def options(job: Job) -> list[Option]:
-    """GPU bytes are those of each GPU; host bytes are those of all ranks together."""
-    share, width = 1 / job.gpus, WEIGHT_BYTES[job.dtype]
-    weights, grads, state = {
-        "ddp": (1, 1, 1),
-        "zero1": (1, 1, share),
-        "zero2": (1, share, share),
-    }.get(job.sharding, (share, share, share))
-    is_zero = job.sharding.startswith("zero")
-    if is_zero and job.overlaps:
-        raise ValueError("overlap is not possible under DeepSpeed; use ddp or fsdp")
+def zero_stage(sharding: str) -> int:
+    """Returns 0 outside DeepSpeed."""
+    return int(sharding.removeprefix("zero")) if sharding.startswith("zero") else 0
 
-    def option(name: str, on_gpu: float, on_host: float, use: str, fixed: int = 0) -> Option:
-        host_bytes = round(on_host * job.params * state * job.gpus) + fixed
-        return Option(name, round(on_gpu * job.params), host_bytes, use)
 
-    # For equal precision, 16-bit weights need fp32 masters on the GPU too.
-    on_gpu = state * (8 + 4 * (width == 2 or is_zero))
-    found = [option("without hostadam, on the GPU", width * (weights + grads) + on_gpu, 0, "")]
-    if is_zero:
-        # With offload, stages 2 and 3 move each gradient to the host as soon as it is reduced.
-        resident = width * (weights + (job.sharding == "zero1"))
-        buffers = _deepspeed_buffers(job)
-        found.append(option("without hostadam, ZeRO-Offload", resident, buffers + 8, ""))
+def offloads_gradients(job: Job, choice: Choice) -> bool:
+    """DDP's buckets keep the gradients on the GPU, and DeepSpeed moves them itself."""
+    is_ours = choice.sharding == "fsdp" or (choice.sharding, job.gpus) == ("ddp", 1)
+    return choice.overlap and is_ours
 
-    for name in _options.STATE_DTYPES:
-        if name == "int8" and job.sharding != "ddp":
-            continue
-        title = f"hostadam, {name} state"
-        if is_zero:
-            use = (
-                f'hostadam run -- COMMAND, with "offload_optimizer": {{"device": "cpu"}} and '
-                f'"optimizer": {{"type": "HostAdamW", "params": {{"state_dtype": "{name}"}}}}'
-            )
-            found.append(option(title, resident, buffers + schema.bytes_per_element(name), use))
-        else:
-            use = f'hostadam.AdamW(model.parameters(), state_dtype="{name}")'
-            on_host = schema.bytes_per_element(name, getattr(torch, job.dtype))
-            ring = _core.RING_BYTES * job.gpus
-            on_gpu = width * grads
-            if job.overlaps:
-                use += " and opt.overlap(model)"
-                # DDP's buckets keep the gradients on the GPU.
-                if job.gpus == 1 or job.sharding == "fsdp":
-                    on_gpu = min(on_gpu, BYTES_IN_FLIGHT / job.params)
-                    on_host += 4 if job.accumulates else width
-            found.append(option(title, width * weights + on_gpu, on_host, use, ring))
-    return found
+
+def deepspeed_buffers(stage: int, dtype: torch.dtype, accumulates: bool) -> int:
+    """Counts the host bytes a parameter that DeepSpeed holds under hostadam, beside the moments."""
+    if stage == 3 or dtype == torch.bfloat16:
+        return 4 + dtype.itemsize
+    return 8 + dtype.itemsize * (accumulates and stage == 2)
+
+
+def _seconds(job: Job, elements: float, traffic: float, downloaded: float) -> float:
+    """An update is bound by the host's memory, which the ranks share, or by each rank's link."""
+    return elements * max(job.gpus * traffic / job.host_bandwidth, downloaded / job.link_bandwidth)
+
+
+def _resident_gradients(job: Job, elements: float) -> float:
+    """A new gradient exists beside the earlier one to which it is added."""
+    model = job.model
+    return job.width * (elements + model.largest * (job.accumulates + model.is_tied))
+
+
+def bytes_to_keep(job: Job, sharding: str) -> tuple[float, float]:
+    """Returns what `gpu_state_bytes` counts for each element, and once for its temporaries."""
+    share = _Shares.of(job, sharding).state / job.model.params
+    return 8 + 4 * (job.width == 2) + job.width, 4 * job.model.largest * share * (job.width == 2)
+
+
+def budget_for_everything(job: Job, sharding: str) -> float:
+    each, once = bytes_to_keep(job, sharding)
+    return _Shares.of(job, sharding).state * each + once
+
+
+def _with_deepspeed(job: Job, sharding: str, held: float, traffic: float, fixed: int = 0) -> Cost:
+    """Stages 2 and 3 move each gradient to the host as soon as it is reduced."""
+    shares = _Shares.of(job, sharding)
+    on_gpu = job.width * shares.weights
+    if sharding == "zero1":
+        on_gpu += _resident_gradients(job, shares.grads)
+    seconds = _seconds(job, shares.state, traffic + job.width, job.width)
+    return Cost(round(on_gpu), round(job.gpus * (held * shares.state + fixed)), seconds)
+
+
+def with_hostadam(job: Job, choice: Choice) -> Cost:
+    model, width, shares = job.model, job.width, _Shares.of(job, choice.sharding)
+    if stage := zero_stage(choice.sharding):
+        held = schema.bytes_per_element(choice.state_dtype)
+        buffers = deepspeed_buffers(stage, model.torch_dtype, job.accumulates)
+        traffic = 2 * held + buffers + 4 + width
+        return _with_deepspeed(job, choice.sharding, held + buffers, traffic, _core.RING_BYTES)
+
+    each, once = bytes_to_keep(job, choice.sharding)
+    kept = min(max(choice.gpu_state_bytes - once, 0) / each, shares.state)
+    on_host = shares.state - kept
+    held = schema.bytes_per_element(choice.state_dtype, model.torch_dtype, choice.weight_bits)
+    # The kernel reads and writes the state and the weight, and so do the copies with the weight.
+    traffic, downloaded = 2 * held + 4 * width, width
+    grads = _resident_gradients(job, on_host)
+    if offloads_gradients(job, choice):
+        grads = min(grads, BYTES_IN_FLIGHT + width * model.largest * (1 + model.is_tied))
+        is_wide = job.accumulates and choice.accumulation_dtype == "float32"
+        held, traffic = held + (4 if is_wide else width), traffic + (4 if is_wide else width)
+    else:
+        traffic, downloaded = traffic + 2 * width, 2 * width
+    return Cost(
+        round(width * shares.weights + grads + (kept * each + once if kept else 0)),
+        round(job.gpus * (held * on_host + _core.RING_BYTES)),
+        max(_seconds(job, on_host, traffic, downloaded), 2 * each * kept / _GPU_BYTES_PER_SECOND),
+    )
+
+
+def _without_state(job: Job, shares: _Shares) -> float:
+    return job.width * shares.weights + _resident_gradients(job, shares.grads)
+
+
+def on_the_gpu(job: Job, sharding: str) -> Cost:
+    """This is fused AdamW at equal precision, for which 16-bit weights need fp32 masters."""
+    shares = _Shares.of(job, sharding)
+    state = shares.state * (8 + 4 * (job.width == 2 or zero_stage(sharding) > 0))
+    seconds = (2 * state + 2 * job.width * shares.state) / _GPU_BYTES_PER_SECOND
+    return Cost(round(_without_state(job, shares) + state), 0, seconds)
+
+
+def paged_8bit(job: Job, gpu_room: float) -> Cost:
+    """bitsandbytes keeps on the GPU the state that fits in `gpu_room`, and pages the rest in and
+    out at each step. It does not take DTensors, so nothing is sharded."""
+    shares = _Shares.of(job, "ddp")
+    fixed, state = _without_state(job, shares), _PAGED_STATE_BYTES * shares.state
+    paged = min(max(fixed + state - gpu_room, 0), state)
+    seconds = (2 * state + 3 * job.width * shares.state) / _GPU_BYTES_PER_SECOND
+    return Cost(
+        round(fixed + state - paged),
+        round(job.gpus * paged),
+        seconds + _seconds(job, paged, 2, 2),
+    )
+
+
+def zero_offload(job: Job, sharding: str) -> Cost:
+    """DeepSpeed's own holds an fp32 master, gradient and moments, and a buffer in the model's
+    dtype. Stage 2 has a second such buffer for gradient accumulation."""
+    buffers = 2 if job.accumulates and sharding == "zero2" else 1
+    return _with_deepspeed(job, sharding, 16 + buffers * job.width, _ZERO_OFFLOAD_TRAFFIC)

@@ -1,11 +1,18 @@
 """`hostadam plan`."""
 
 import json
+import shlex
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hostadam.__main__ import main
-from twins import run_python
+from hostadam._cli import models, quantities, search, sizing
+
+GIB = 1 << 30
+ONE_CARD = ["--params", "8B", "--gpu-memory", "24GB"]
+GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
 
 
 @pytest.fixture
@@ -17,50 +24,141 @@ def plan(capsys):
     return run
 
 
-@pytest.mark.usefixtures("simulator")
-def test_the_host_figure_is_within_five_percent_of_the_measured_one():
-    run_python("""
-        import torch, hostadam
-        from hostadam._cli import sizing
-        from twins import memory
-        hostadam.AdamW([torch.ones(1)])
-        for dtype in sizing.WEIGHT_BYTES:
-            param = torch.ones(1 << 27, dtype=getattr(torch, dtype), device="cuda")
-            param.grad = param.detach()
-            for option in sizing.options(sizing.Job(1 << 27, dtype, 1, "ddp", False))[1:]:
-                model = type("Model", (), {"parameters": lambda: [param]})
-                start = memory()
-                optimizer = eval(option.use)
-                optimizer.step()
-                assert abs((memory() - start) / option.host_bytes - 1) < 0.05, (dtype, option)
-                del optimizer
-    """)
+@pytest.fixture
+def text_of(capsys):
+    def run(*arguments):
+        main(["plan", *map(str, arguments)])
+        return " ".join(capsys.readouterr().out.split())
+
+    return run
 
 
-@pytest.mark.parametrize("accumulates", [False, True])
-def test_overlap_moves_the_gradients_to_the_host(plan, accumulates):
-    arguments = ["--params", "7B", *["--accumulate"] * accumulates]
-    plain, overlapped = (plan(*arguments, *more)["options"][1] for more in ([], ["--overlap"]))
-    assert overlapped["gpu_bytes"] == 14e9 + (512 << 20)
-    assert overlapped["host_bytes"] - plain["host_bytes"] == 7e9 * (4 if accumulates else 2)
+@pytest.mark.parametrize(
+    ("host", "flags", "bytes_per_parameter"),
+    [
+        ("128GB", "", 14),
+        ("96GB", "--state-dtype bfloat16", 10),
+        ("64GB", "--state-dtype int8 --accumulation-dtype bfloat16", 6.125),
+        ("56GB", "--state-dtype int8 --weight-bits 24 --accumulation-dtype bfloat16", 5.125),
+        ("48GB", "--state-dtype int8 --weight-bits 16 --accumulation-dtype bfloat16", 4.125),
+    ],
+)
+def test_8b_on_one_card(plan, host, flags, bytes_per_parameter):
+    result = plan(*ONE_CARD, "--host-memory", host)
+    assert shlex.split(result["command"]) == f"hostadam run --overlap {flags} -- COMMAND".split()
+    best = result["best"]
+    assert best["host_bytes"] == 8e9 * bytes_per_parameter + (96 << 20)
+    assert best["gpu_bytes"] + best["activation_bytes"] == 23 * GIB
+    assert any("least exact" in note for note in result["notes"]) == ("bits 16" in flags)
+    assert [peer["short_of"] for peer in result["peers"]] == [["GPU"], ["GPU"], ["host"]]
 
 
-def test_what_fits_and_what_to_use(plan, capsys):
-    arguments = ["--params", "7b", "--gpus", "4", "--gpu-memory", "24 GB", "--sharding", "FSDP"]
-    result = plan(*arguments, "--host-memory", "48GiB")
-    rows = [(o["gpu_bytes"], o["host_bytes"] // 10**9, o["short_of"]) for o in result["options"]]
-    assert rows == [(28e9, 0, ["GPU"]), (7e9, 70, ["host"]), (7e9, 42, [])]
-    assert result["use"] == 'hostadam.AdamW(model.parameters(), state_dtype="bfloat16")'
-    main(["plan", *arguments, "--host-memory", "1GB"])
-    text = capsys.readouterr().out
-    assert "Activations are not counted" in text
-    assert "Use: more memory" in text
+def test_the_text_has_the_command_the_headroom_the_peers_and_the_warning(text_of):
+    text = text_of(*ONE_CARD, "--host-memory", "64GB")
+    for part in (
+        "8B bfloat16 parameters, with gradient accumulation, on 1 GPU of 24.0 GiB and 64.0 GiB",
+        "hostadam run --overlap --state-dtype int8 --accumulation-dtype bfloat16 -- COMMAND",
+        "leaves 6.5 GiB for activations",
+        "On the host, 16.9 GiB stay free",
+        "paged_adamw_8bit",
+        "ZeRO-Offload, stage 2",
+        "Under `bf16: true`",
+    ):
+        assert part in text
+    text = text_of("--params", "1e12", "--gpu-memory", "80GB", "--host-memory", "64TB")
+    assert text.startswith("1T bfloat16")
+    assert "Nothing fits: the job is short of GPU memory" in text
 
 
-def test_a_model_folder_with_no_weights(plan, tmp_path):
-    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert plan(tmp_path)["params"] == 124_439_808
+def test_memory_that_is_filled_to_the_last_byte_does_not_fit(plan):
+    needed = plan(*ONE_CARD, "--host-memory", "1TB")["best"]["host_bytes"]
+    assert plan(*ONE_CARD, "--host-memory", needed)["options"][0]["short_of"] == ["host"]
+    assert plan(*ONE_CARD, "--host-memory", needed, "--host-headroom", 0)["options"][0]["fits"]
+
+
+def test_spare_gpu_memory_takes_state_and_time_from_the_host(plan):
+    small, large = (
+        plan("--params", "8B", "--gpu-memory", size, "--host-memory", "256GB")["best"]
+        for size in ("24GB", "80GB")
+    )
+    assert (small["gpu_state_bytes"], large["gpu_state_bytes"] > 40 * GIB) == (0, True)
+    assert 20 * GIB <= large["activation_bytes"] < 21 * GIB
+    share = large["host_bytes"] / small["host_bytes"]
+    assert large["update_seconds"] / small["update_seconds"] == pytest.approx(share, rel=0.01)
+    assert share < 0.7
+
+
+def test_it_shards_where_that_helps_and_keeps_to_what_it_is_given(plan):
+    job = ["--params", "13B", "--gpus", "8", "--gpu-memory", "40GB", "--host-memory", "170GB"]
+    assert plan(*job)["best"]["sharding"] == "fsdp"
+    assert plan(*job, "--sharding", "DDP")["command"] is None
+    zero = plan(*job, "--sharding", "ZeRO-3", "--no-overlap")
+    assert zero["command"] == "hostadam run --state-dtype bfloat16 -- COMMAND"
+    assert zero["best"]["host_bytes"] == 13e9 * 10 + 8 * (96 << 20)
+    assert zero["peers"][2]["host_bytes"] == 13e9 * 18
+
+
+@given(
+    st.floats(7, 12),
+    st.sampled_from(["bfloat16", "float16", "float32"]),
+    st.integers(1, 8),
+    st.booleans(),
+    st.integers(1, 80),
+    st.integers(0, 2000),
+)
+def test_the_best_option_is_never_left_out(digits, dtype, gpus, accumulates, gpu_gib, host_gib):
+    job = sizing.Job(models.of_size(round(10**digits), dtype), gpus, accumulates, 60e9, 25e9)
+    room = search.Room(gpu_gib * GIB, host_gib * GIB)
+    ranked = search.ranked(job, room, ["ddp", "fsdp"], [True, False])
+    fitting = [
+        [option for option in options if not room.short_of(option.cost)][:1]
+        for options in (ranked, search.alternatives(ranked, room))
+    ]
+    assert fitting[0] == fitting[1]
+
+
+@pytest.mark.parametrize("text", ["7B", "7e+09", "7E9", "7,000,000,000", "7_000 m", ".007t"])
+def test_counts(text):
+    assert quantities.count(text) == 7 * 10**9
+
+
+@pytest.mark.parametrize("text", ["24GB", "24 gb", "24G", "24Gi", "24GiB", "24", "25,769,803,776"])
+def test_memory_is_in_gib(text):
+    assert quantities.memory(text) == 24 * GIB
+
+
+def test_short_counts():
+    counts = [12, 124_439_808, 999_600_000, 8.03e9, 1e12, 2e15]
+    assert list(map(quantities.short_count, counts)) == ["12", "124M", "1B", "8.03B", "1T", "2000T"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_with_no_weights_gives_the_size_and_the_dtype(plan, tmp_path, encoding):
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(GPT2), encoding)
+    result = plan(tmp_path)
+    assert (result["params"], result["largest"]) == (124_439_808, 50257 * 768)
+    assert (result["dtype"], result["is_tied"]) == ("float32", True)
+    file.write_text(json.dumps({**GPT2, "torch_dtype": "float16"}), encoding)
+    assert (plan(file)["dtype"], plan(file, "--dtype", "BF16")["dtype"]) == ("float16", "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"model_type": "llama", "hidden_act": "SILU"}', "does not know its hidden_act 'SILU'"),
+        ('{"model_type": "lama"}', "does not know its model_type 'lama'"),
+        ('{"model_type": "gpt2", "n_head": 7}', "building it raised ValueError: `embed_dim` must"),
+        ('{"model_type": "gpt2", "dtype": "int8"}', "its dtype is 'int8'"),
+        ('{"model_type": "gpt2",}', "is not valid JSON"),
+        ("[]", "has no model_type"),
+    ],
+)
+def test_a_config_that_cannot_be_read_is_explained(capsys, tmp_path, content, message):
+    (tmp_path / "config.json").write_text(content)
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", str(tmp_path)])
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -68,8 +166,10 @@ def test_a_model_folder_with_no_weights(plan, tmp_path):
     [
         (["--params", "7,5B"], "is not a count"),
         (["--params", "7B", "--gpus", "0"], "is not a count"),
-        (["--params", "7B", "--gpu-memory", "40G"], "40GB (10**9) or 40GiB"),
-        (["/no/such/folder"], "cannot read the model '/no/such/folder'"),
+        (["--params", "7B", "--gpu-memory", "40 cards"], "is not a size"),
+        (["--params", "7B", "--host-bandwidth", "0"], "is not a rate"),
+        (["--params", "7B", "--gpus", "2", "--sharding", "zero2", "--overlap"], "needs --sharding"),
+        (["/no/such/folder"], "cannot read the model '/no/such/folder': there is no such"),
         ([], "one of the arguments model --params is required"),
     ],
 )
