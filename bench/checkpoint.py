@@ -48,7 +48,9 @@ def ratios() -> dict[str, float]:
                 for name, optimizer in optimizers.items()
             }
             timings = harness.interleave(contenders, rounds=7)
-            found[action.__name__.replace("_", " ")] = harness.median_ratio(timings["torch"], timings["hostadam"])
+            found[action.__name__.replace("_", " ")] = harness.median_ratio(
+                timings["torch"], timings["hostadam"]
+            )
     return found
 
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 import hostadam
 import workloads
-from hostadam._overlap.schedule import Overlap
+from hostadam._overlap.executor import Overlap
 
 LINK_GB_PER_S = 25.0
 ITERATIONS = 3
@@ -69,6 +69,8 @@ class Job:
         self.layers = [Layer(layer) for layer in shapes]
         self.model = nn.Sequential(*self.layers)
         self.optimizer = hostadam.AdamW(self.model.parameters())
+        # This is the limit of the loop's own call of clip_grad_norm_, if it makes one.
+        self.outside_limit: float | None = None
         self.sizes = [sum(p.numel() for p in layer.parameters()) for layer in self.layers]
 
     def set_forward_seconds(self, seconds: float) -> None:
@@ -78,12 +80,17 @@ class Job:
         for layer, share in zip(self.layers, work, strict=True):
             layer.seconds = seconds * share / sum(work)
 
+    def step(self) -> None:
+        if self.outside_limit is not None:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.outside_limit)
+        self.optimizer.step()
+
     def iterate(self) -> float:
         """Seconds an iteration, once the first has filled the pipeline."""
         ends = []
         for _ in range(1 + ITERATIONS):
             self.model(torch.ones((), device="cuda", requires_grad=True)).backward()
-            self.optimizer.step()
+            self.step()
             self.optimizer.zero_grad()
             torch.cuda.current_stream().synchronize()
             ends.append(time.perf_counter())
@@ -98,7 +105,7 @@ def update_seconds(job: Job, clips: bool) -> float:
     job.model(torch.ones((), device="cuda", requires_grad=True)).backward()
     job.optimizer.synchronize()
     middle = time.perf_counter()
-    job.optimizer.step()
+    job.step()
     job.optimizer.synchronize()
     job.optimizer.zero_grad()
     return time.perf_counter() - middle if clips else middle - start
@@ -113,29 +120,54 @@ def hidden_share(job: Job, clips: bool, slack: float) -> tuple[float, float]:
     return update, 1 - (job.iterate() - 3 * forward) / update
 
 
-def hidden_shares(name: str, clips: bool, rounds: int) -> list[str]:
+def hidden_shares(name: str, clips: bool, rounds: int) -> list[list[str]]:
+    """With clipping, the optimizer's own and the loop's take turns."""
     simulated_gpu.configure(link_gb_per_s=LINK_GB_PER_S, timing_only=True, **COSTS)
     job = Job(name)
-    job.optimizer.max_grad_norm = 1.0 if clips else None
     job.optimizer.overlap(job.model, micro_batches=None if clips else 1)
+    schedules = ("max_grad_norm", "clip_grad_norm_") if clips else ("early start",)
+    runs: dict[str, list[list[tuple[float, float]]]] = {s: [[] for _ in COLUMNS] for s in schedules}
+    job.outside_limit = 1.0 if clips else None
     job.iterate()
-    parked = job.optimizer.stats()["host_bytes"]["gradients"] / sum(job.sizes)
-    runs: list[list[tuple[float, float]]] = [[] for _ in COLUMNS]
+    offloaded = job.optimizer.stats()["host_bytes"]["gradients"] / sum(job.sizes)
     for _ in range(rounds):
-        for run, (trains_embedding, slack) in zip(runs, COLUMNS.values(), strict=True):
+        for column, (trains_embedding, slack) in enumerate(COLUMNS.values()):
             job.layers[0].requires_grad_(trains_embedding)
-            run.append(hidden_share(job, clips, slack))
+            for schedule in schedules:
+                job.optimizer.max_grad_norm = 1.0 if schedule == "max_grad_norm" else None
+                job.outside_limit = 1.0 if schedule == "clip_grad_norm_" else None
+                runs[schedule][column].append(hidden_share(job, clips, slack))
     job.optimizer.overlap(None)
     return [
-        name,
-        "clipping" if clips else "early start",
-        harness.milliseconds(update for update, _ in runs[0]),
-        *(f"{statistics.median(hidden for _, hidden in run):.0%}" for run in runs),
-        f"+{parked:.2f}",
+        [
+            *(name, schedule, harness.milliseconds(update for update, _ in columns[0])),
+            *(f"{statistics.median(hidden for _, hidden in run):.0%}" for run in columns),
+            f"+{offloaded:.2f}",
+        ]
+        for schedule, columns in runs.items()
     ]
 
 
-def hook_microseconds(micro_batches: int | None) -> float:
+def peak_gpu_bytes(outside: bool) -> float:
+    """Measures a loop that accumulates and clips, in bytes a parameter."""
+    simulated_gpu.configure(link_gb_per_s=LINK_GB_PER_S)
+    before = torch.cuda.memory_allocated()
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(64))).bfloat16().cuda()
+    optimizer = hostadam.AdamW(model.parameters(), max_grad_norm=None if outside else 1.0)
+    optimizer.overlap(model, bytes_in_flight=2 << 20)
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(3):
+        for _ in range(2):
+            model(torch.ones(1, 512, dtype=torch.bfloat16, device="cuda")).sum().backward()
+        if outside:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    optimizer.overlap(None)
+    return (torch.cuda.max_memory_allocated() - before) / (64 * 512 * 512)
+
+
+def hook_microseconds(micro_batches: int | None, clips: bool = False) -> float:
     """What overlap adds to an iteration, for each tensor. The mode stays on for the whole
     forward, as it is when the update lasts that long."""
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -148,12 +180,15 @@ def hook_microseconds(micro_batches: int | None) -> float:
         optimizer = hostadam.AdamW(model.parameters(), num_threads=1)
         optimizer.overlap(model if overlaps else None, micro_batches=micro_batches)
         if isinstance(overlap := optimizer._runner.executor, Overlap):
-            overlap.guard._background = StillUpdating(overlap.background)  # type: ignore[assignment]
+            overlap._guard._background = StillUpdating(overlap._background)  # type: ignore[assignment]
         return functools.partial(iterate, model, optimizer)
 
     def iterate(model: Any, optimizer: hostadam.AdamW) -> None:
         for _ in range(ITERATIONS):
             workloads.loss_of(model).backward()
+            # The plain loop does not clip, so that all of the clipping counts as added.
+            if clips and optimizer._runner.executor.gradient_bytes:
+                nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
             optimizer.step()
             optimizer.zero_grad()
         optimizer.synchronize()
@@ -214,11 +249,18 @@ def main() -> None:
     if args.draw:
         draw(args.draw)
         return
-    rows = [hidden_shares(name, clips, args.rounds) for name in MODELS for clips in (True, False)]
-    header = ["update ms", *COLUMNS, "host bytes"]
-    harness.print_table(["simulated", "schedule", *header], rows)
-    costs = [f"{hook_microseconds(micro_batches):.0f}" for micro_batches in (None, 1)]
-    harness.print_table(["hooks", "overlap", "early start"], [["us a tensor a step", *costs]])
+    cases = [(name, clips) for name in MODELS for clips in (True, False)]
+    rows = [row for case in cases for row in hidden_shares(*case, args.rounds)]
+    harness.print_table(["simulated", "schedule", "update ms", *COLUMNS, "host bytes"], rows)
+    peak_gpu_bytes(False)  # cuBLAS keeps the workspace that it takes here.
+    peaks = [f"{peak_gpu_bytes(outside):.2f}" for outside in (False, True)]
+    header = ["simulated", "max_grad_norm", "clip_grad_norm_"]
+    harness.print_table(header, [["peak GPU bytes a parameter", *peaks]])
+    costs = [
+        f"{hook_microseconds(*case):.0f}" for case in ((None, False), (None, True), (1, False))
+    ]
+    header = ["hooks", "overlap", "with clip_grad_norm_", "early start"]
+    harness.print_table(header, [["us a tensor a step", *costs]])
 
 
 if __name__ == "__main__":

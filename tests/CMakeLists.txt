@@ -14,8 +14,8 @@ endif()
 
 add_subdirectory(simulated_gpu)
 
-add_executable(host_tests cpp/chunk_plan_test.cpp cpp/engine_test.cpp cpp/pool_test.cpp
-  cpp/strided_test.cpp)
+add_executable(host_tests cpp/chunk_plan_test.cpp cpp/engine_test.cpp cpp/overlap_parts_test.cpp
+  cpp/pool_test.cpp cpp/strided_test.cpp)
 if(NOT HOSTADAM_SANITIZE STREQUAL "thread")
   target_sources(host_tests PRIVATE cpp/thread_team_test.cpp)
 endif()

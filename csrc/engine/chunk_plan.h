@@ -23,9 +23,12 @@ class ChunkPlan {
  public:
   explicit ChunkPlan(std::size_t alignment) : alignment_(alignment) {}
 
-  void append(std::size_t count) {
+  void append(std::size_t count) { place(round_up(length(), alignment_), count); }
+
+  /// Also makes the line's multiples of `block` cut this tensor only at its own multiples of it.
+  void append_in_blocks(std::size_t count, std::size_t block) {
     const std::size_t start = round_up(length(), alignment_);
-    extents_.push_back({.start = start, .end = start + count});
+    place((start % block) + count > block ? round_up(start, block) : start, count);
   }
 
   [[nodiscard]] std::size_t length() const { return extents_.empty() ? 0 : extents_.back().end; }
@@ -50,6 +53,10 @@ class ChunkPlan {
     std::size_t start;
     std::size_t end;
   };
+
+  void place(std::size_t start, std::size_t count) {
+    extents_.push_back({.start = start, .end = start + count});
+  }
 
   std::size_t alignment_;
   std::vector<Extent> extents_;

@@ -40,16 +40,14 @@ struct Engine::Parts {
   explicit Parts(const EngineConfig& config)
       : kernel(config.isa.empty() ? Kernel() : Kernel(config.isa)),
         team(config.num_threads, config.cpus),
-        pipeline(kernel, team, config),
-        queue(std::bind_front(&Parts::run, this)) {}
+        smaller_team(config.background_threads, config.cpus),
+        background_team(config.background_threads == 0 ? team : smaller_team),
+        pipeline(kernel, config),
+        queue(std::bind_front(&Parts::run, this, std::ref(background_team)), config.on_progress) {}
 
-  StepSeconds run(std::span<const Job> jobs, const OnFinished& listener) {
+  StepSeconds run(ThreadTeam& threads, std::span<const Job> jobs, const OnFinished& listener) {
     const auto finish = [&](const Job& job) {
-      if (job.wants_sum()) {
-        const auto& [data, dtype, accumulate, sum] = job.tensor.parked;
-        const HostGradient parked{.data = data, .dtype = dtype, .count = job.tensor.spans.count};
-        *sum = sums_of_squares({&parked, 1}).front();
-      }
+      if (job.wants_sum()) job.report_sum();
       if (listener) listener(job);
     };
     OnFinished on_finished;
@@ -63,10 +61,11 @@ struct Engine::Parts {
     try {
       for (const Round& round : plan_rounds(jobs)) {
         // CUDA goes first: it is what can fail, and most failures come before its first write.
-        pipeline.run(round, on_finished, wrote, seconds);
+        pipeline.run(round, threads, on_finished, wrote, seconds);
         wrote = true;
         Stopwatch watch;
-        if (round.contains(Location::kHost)) run_in_place(round.at(Location::kHost), on_finished);
+        if (round.contains(Location::kHost))
+          run_in_place(threads, round.at(Location::kHost), on_finished);
         seconds.update += watch.lap();
       }
     } catch (const std::exception& error) {
@@ -77,12 +76,12 @@ struct Engine::Parts {
     return seconds;
   }
 
-  void run_in_place(const WorkList& list, const OnFinished& on_finished) {
+  void run_in_place(ThreadTeam& threads, const WorkList& list, const OnFinished& on_finished) {
     const std::size_t length = list.plan.length();
     const std::size_t stretch = on_finished ? list.chunk_elements() : length;
     for (std::size_t begin = 0; begin < length; begin += stretch) {
       const std::size_t end = std::min(begin + stretch, length);
-      in_parallel(team, list.plan, begin, end, kGrainElements, [&](const Piece& piece) {
+      in_parallel(threads, list.plan, begin, end, kGrainElements, [&](const Piece& piece) {
         const Job& job = *list.jobs[piece.tensor];
         job.perform(kernel, job.tensor.spans.slice(piece.offset, piece.count), piece.offset);
       });
@@ -117,6 +116,8 @@ struct Engine::Parts {
 
   Kernel kernel;
   ThreadTeam team;
+  ThreadTeam smaller_team;
+  ThreadTeam& background_team;
   Pipeline pipeline;
   /// Last, so that its thread ends before what that uses.
   JobQueue queue;
@@ -128,7 +129,7 @@ Engine::~Engine() = default;
 
 StepSeconds Engine::step(std::span<const TensorUpdate> tensors, double grad_multiplier) {
   wait(parts_->queue.submitted());
-  return parts_->run(make_jobs(tensors, grad_multiplier), {});
+  return parts_->run(parts_->team, make_jobs(tensors, grad_multiplier), {});
 }
 
 Ticket Engine::submit(std::span<const TensorUpdate> tensors, double grad_multiplier) {

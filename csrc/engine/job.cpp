@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <utility>
 
+#include "engine/chunk_plan.h"
 #include "engine/strided.h"
 
 namespace hostadam {
 namespace {
 
-/// An early update of a sum takes this many elements at a time, which stay in the cache.
-constexpr std::size_t kRunElements = 4096;
 /// A non-contiguous weight is gathered, updated and scattered in runs this long, within L1.
 constexpr std::size_t kGatherElements = 512;
 
@@ -51,22 +51,35 @@ void validate(const TensorUpdate& tensor) {
           "the parked array's dtype cannot hold the weight");
 }
 
-void update_early(const Kernel& kernel, const Job& job, const Spans& piece, std::byte* parked) {
+/// Parks a piece, and does the rest of the job on each block of it while that is in the cache.
+void park(const Kernel& kernel, const Job& job, const Spans& piece, std::size_t offset,
+          std::byte* parked) {
   const Parked& place = job.tensor.parked;
-  const bool widens = place.dtype != piece.weight_dtype;
-  const std::size_t length = widens || place.accumulate ? kRunElements : piece.count;
-  alignas(64) std::array<std::uint16_t, kRunElements> narrow;
-  for (std::size_t done = 0; done < piece.count; done += length) {
-    Spans run = piece.slice(done, std::min(length, piece.count - done));
+  const bool is_early = job.tensor.action == Action::UpdateEarly;
+  const bool widens = is_early && place.dtype != piece.weight_dtype;
+  const bool in_blocks = job.wants_sum() || widens || (is_early && place.accumulate);
+  alignas(64) std::array<std::uint16_t, kSumBlockElements> narrow;
+  for (std::size_t done = 0; done < piece.count;) {
+    const std::size_t room = kSumBlockElements - ((offset + done) % kSumBlockElements);
+    Spans run = piece.slice(done, in_blocks ? std::min(room, piece.count - done) : piece.count);
     void* target = parked + (done * element_bytes(place.dtype));
-    if (place.accumulate) {
-      kernel.transfer({run.count, target, place.dtype, run.grad, run.grad_dtype, true});
+    const bool rounds = place.dtype != run.grad_dtype && place.dtype != DType::Float32;
+    if (!is_early || place.accumulate || rounds) {
+      kernel.transfer({run.count, target, place.dtype, run.grad, run.grad_dtype, place.accumulate,
+                       place.noise_key, run.position});
       run.grad = target;
       run.grad_dtype = place.dtype;
     }
-    run.new_weight = widens ? narrow.data() : target;
-    kernel.update(run, job.coefficients);
+    if (job.wants_sum()) {
+      job.block_sums[(offset + done) / kSumBlockElements] +=
+          kernel.sum_of_squares(run.grad, run.grad_dtype, run.count);
+    }
+    if (is_early) {
+      run.new_weight = widens ? narrow.data() : target;
+      kernel.update(run, job.coefficients);
+    }
     if (widens) kernel.transfer({run.count, target, place.dtype, narrow.data(), run.weight_dtype});
+    done += run.count;
   }
 }
 
@@ -113,16 +126,17 @@ void Job::perform(const Kernel& kernel, Spans piece, std::size_t offset) const {
       }
       break;
     case Action::Park:
-      kernel.transfer(
-          {piece.count, parked, place.dtype, piece.grad, piece.grad_dtype, place.accumulate});
-      break;
     case Action::UpdateEarly:
-      update_early(kernel, *this, piece, parked);
+      park(kernel, *this, piece, offset, parked);
       break;
     case Action::Deliver:
       kernel.transfer({piece.count, piece.weight, piece.weight_dtype, parked, place.dtype});
       break;
   }
+}
+
+void Job::report_sum() const {
+  *tensor.parked.sum_of_squares = std::accumulate(block_sums.begin(), block_sums.end(), 0.0);
 }
 
 std::vector<Job> make_jobs(std::span<const TensorUpdate> tensors, double grad_multiplier) {
@@ -136,13 +150,18 @@ std::vector<Job> make_jobs(std::span<const TensorUpdate> tensors, double grad_mu
       validate(tensor);
       // Neighbours nearly always agree, and two pow() calls cost as much as a small tensor.
       if (i == 0 || tensor.step != tensors[i - 1].step ||
-          tensor.options != tensors[i - 1].options) {
-        coefficients = Coefficients::at_step(tensor.options, tensor.step, grad_multiplier);
+          tensor.options != tensors[i - 1].options ||
+          tensor.grad_multiplier != tensors[i - 1].grad_multiplier) {
+        coefficients = Coefficients::at_step(tensor.options, tensor.step,
+                                             grad_multiplier * tensor.grad_multiplier);
       }
     } catch (const std::invalid_argument& error) {
       throw std::invalid_argument("tensor " + std::to_string(i) + ": " + error.what());
     }
     jobs.push_back({.tensor = tensor, .coefficients = coefficients, .ready = nullptr});
+    if (jobs.back().wants_sum()) {
+      jobs.back().block_sums.resize(chunks_in(tensor.spans.count, kSumBlockElements));
+    }
 
     const auto [device, stream] = tensor.location;
     if (device == Location::kHost || tensor.spans.count == 0) continue;

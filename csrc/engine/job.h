@@ -10,6 +10,10 @@
 
 namespace hostadam {
 
+/// A gradient that is being parked is summed in blocks of this size from its own start, while each
+/// is in the cache. The sum thus does not depend on how the work is cut.
+inline constexpr std::size_t kSumBlockElements = 4096;
+
 /// A validated action on one tensor.
 struct Job {
   /// These three say what has to be copied down or up, if the location is a device.
@@ -31,16 +35,20 @@ struct Job {
     return tensor.action == Action::Park || tensor.action == Action::UpdateEarly;
   }
   [[nodiscard]] bool wants_sum() const {
-    return tensor.action == Action::Park && tensor.parked.sum_of_squares != nullptr;
+    return parks() && tensor.parked.sum_of_squares != nullptr;
   }
 
   /// Acts on `piece`, which begins at element `offset`. Its weight and gradient are on the host.
   void perform(const Kernel& kernel, Spans piece, std::size_t offset) const;
+  /// Adds up the blocks' sums, once all of the job has been performed.
+  void report_sum() const;
 
   TensorUpdate tensor;
   Coefficients coefficients;
   /// Null for a tensor on the host.
   std::shared_ptr<const cuda::Fence> ready;
+  /// It has one element for each block if the job wants a sum.
+  mutable std::vector<double> block_sums{};  // NOLINT(readability-redundant-member-init)
 };
 
 /// Throws std::invalid_argument or CudaError, and writes nothing.

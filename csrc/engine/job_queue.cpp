@@ -29,8 +29,8 @@ struct JobQueue::Shared {
   std::shared_ptr<BackgroundThread> thread;
 };
 
-JobQueue::JobQueue(Runner runner)
-    : runner_(std::move(runner)), shared_(std::make_unique<Shared>()) {}
+JobQueue::JobQueue(Runner runner, void (*on_progress)())
+    : runner_(std::move(runner)), on_progress_(on_progress), shared_(std::make_unique<Shared>()) {}
 
 JobQueue::~JobQueue() {
   if (is_inherited()) {
@@ -131,6 +131,7 @@ void JobQueue::run_pass(std::vector<Job> pass) {
       shared_->seconds += seconds;
     }
     shared_->progressed.notify_all();
+    if (on_progress_ != nullptr) on_progress_();
   };
 
   std::vector<bool> is_done(pass.size());

@@ -19,7 +19,7 @@ class JobQueue {
  public:
   using Runner = std::function<StepSeconds(std::span<const Job>, const OnFinished&)>;
 
-  explicit JobQueue(Runner runner);
+  JobQueue(Runner runner, void (*on_progress)());
   JobQueue(const JobQueue&) = delete;
   JobQueue& operator=(const JobQueue&) = delete;
   /// Finishes what is queued.
@@ -43,6 +43,7 @@ class JobQueue {
   void run_pass(std::vector<Job> pass);
 
   Runner runner_;
+  void (*on_progress_)();
   std::atomic<Ticket> submitted_ = 0;
   std::atomic<Ticket> finished_ = 0;
   std::atomic<pid_t> started_by_ = 0;

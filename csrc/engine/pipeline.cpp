@@ -26,7 +26,9 @@ struct SlotLayout {
       if (job->reads_grad()) grad_bytes = std::max(grad_bytes, element_bytes(spans.grad_dtype));
     }
     const std::size_t room = slot_bytes / std::max<std::size_t>(weight_bytes + grad_bytes, 1);
-    elements = std::min(list.chunk_elements(), room - (room % kCutElements));
+    // A chunk that is smaller than a block has only one thread.
+    const std::size_t multiple = room < kSumBlockElements ? kCutElements : kSumBlockElements;
+    elements = std::min(list.chunk_elements(), room - (room % multiple));
   }
 
   std::size_t weight_bytes = 0;
@@ -130,15 +132,15 @@ struct Pipeline::Chunk {
   const cuda::Event* uploaded = nullptr;
 };
 
-Pipeline::Pipeline(const Kernel& kernel, ThreadTeam& team, const EngineConfig& config)
-    : kernel_(kernel), team_(team), slot_bytes_(config.slot_bytes), numa_node_(config.numa_node) {
+Pipeline::Pipeline(const Kernel& kernel, const EngineConfig& config)
+    : kernel_(kernel), slot_bytes_(config.slot_bytes), numa_node_(config.numa_node) {
   if (slot_bytes_ < kFewestSlotBytes) {
     throw std::invalid_argument("slot_bytes must be at least " + std::to_string(kFewestSlotBytes) +
                                 ", but is " + std::to_string(slot_bytes_));
   }
 }
 
-void Pipeline::run(const Round& round, const OnFinished& on_finished, bool& wrote,
+void Pipeline::run(const Round& round, ThreadTeam& team, const OnFinished& on_finished, bool& wrote,
                    StepSeconds& seconds) {
   if (round.size() == round.count(Location::kHost)) return;
   if (!staging_) staging_ = process_wide<Staging>(slot_bytes_, numa_node_);
@@ -146,7 +148,7 @@ void Pipeline::run(const Round& round, const OnFinished& on_finished, bool& wrot
   std::vector<Chunk> chunks = cut_into_chunks(round);
   if (chunks.empty()) return;
   try {
-    stream_chunks(chunks, on_finished, wrote, seconds);
+    stream_chunks(chunks, team, on_finished, wrote, seconds);
   } catch (...) {
     for (const auto& [device, link] : staging_->links) link.drain();
     throw;
@@ -187,8 +189,8 @@ std::vector<Pipeline::Chunk> Pipeline::cut_into_chunks(const Round& round) {
   return chunks;
 }
 
-void Pipeline::stream_chunks(std::vector<Chunk>& chunks, const OnFinished& on_finished, bool& wrote,
-                             StepSeconds& seconds) {
+void Pipeline::stream_chunks(std::vector<Chunk>& chunks, ThreadTeam& team,
+                             const OnFinished& on_finished, bool& wrote, StepSeconds& seconds) {
   Stopwatch watch;
   const auto download = [&](std::size_t k) {
     if (k >= chunks.size()) return;
@@ -227,10 +229,10 @@ void Pipeline::stream_chunks(std::vector<Chunk>& chunks, const OnFinished& on_fi
     };
     const std::size_t elements =
         std::min(chunk.layout.elements, chunk.list->plan.length() - chunk.begin);
-    team_.for_ranges_after(recycle, chunks_in(elements, kGrainElements),
-                           [&](std::size_t first, std::size_t last) {
-                             chunk.update(kernel_, first * kGrainElements, last * kGrainElements);
-                           });
+    team.for_ranges_after(recycle, chunks_in(elements, kGrainElements),
+                          [&](std::size_t first, std::size_t last) {
+                            chunk.update(kernel_, first * kGrainElements, last * kGrainElements);
+                          });
     while (finished < k && has_arrived(finished, k)) finish_one();
     seconds.update += watch.lap();
   }

@@ -16,11 +16,12 @@ namespace hostadam {
 /// All pipelines of a process share the ring and the streams, and take turns to use them.
 class Pipeline {
  public:
-  Pipeline(const Kernel& kernel, ThreadTeam& team, const EngineConfig& config);
+  Pipeline(const Kernel& kernel, const EngineConfig& config);
 
   /// Does the round's CUDA jobs, and sets `wrote` just before the first write to any state. No copy
   /// is in flight when it returns or throws.
-  void run(const Round& round, const OnFinished& on_finished, bool& wrote, StepSeconds& seconds);
+  void run(const Round& round, ThreadTeam& team, const OnFinished& on_finished, bool& wrote,
+           StepSeconds& seconds);
 
   /// These two may be called during run().
   [[nodiscard]] std::vector<std::string> take_warnings();
@@ -32,11 +33,10 @@ class Pipeline {
 
   std::vector<Chunk> cut_into_chunks(const Round& round);
   cuda::Link& open_link(int device);
-  void stream_chunks(std::vector<Chunk>& chunks, const OnFinished& on_finished, bool& wrote,
-                     StepSeconds& seconds);
+  void stream_chunks(std::vector<Chunk>& chunks, ThreadTeam& team, const OnFinished& on_finished,
+                     bool& wrote, StepSeconds& seconds);
 
   const Kernel& kernel_;
-  ThreadTeam& team_;
   std::size_t slot_bytes_;
   int numa_node_;
   std::shared_ptr<Staging> staging_;

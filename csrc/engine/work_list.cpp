@@ -54,7 +54,7 @@ std::size_t WorkList::chunk_elements() const {
   constexpr std::size_t kFewestElements = std::size_t{1} << 17;
   constexpr std::size_t kMostElements = std::size_t{1} << 22;
   return round_up(std::clamp(plan.length() / kTargetChunks, kFewestElements, kMostElements),
-                  kCutElements);
+                  kSumBlockElements);
 }
 
 std::vector<Round> plan_rounds(std::span<const Job> jobs) {
@@ -66,7 +66,11 @@ std::vector<Round> plan_rounds(std::span<const Job> jobs) {
     rounds.resize(std::max(rounds.size(), numbers[i] + 1));
     WorkList& list = rounds[numbers[i]][tensor.location.device];
     list.jobs.push_back(&jobs[i]);
-    list.plan.append(tensor.spans.count);
+    if (jobs[i].wants_sum()) {
+      list.plan.append_in_blocks(tensor.spans.count, kSumBlockElements);
+    } else {
+      list.plan.append(tensor.spans.count);
+    }
   }
   return rounds;
 }

@@ -15,6 +15,7 @@ namespace hostadam {
 inline constexpr std::size_t kCutElements = 64;
 /// The least work that is worth handing to another thread: about ten microseconds.
 inline constexpr std::size_t kGrainElements = 16384;
+static_assert(kGrainElements % kSumBlockElements == 0, "no two threads may share a block's sum");
 
 /// The tensors of one device, which may be updated in any order. Job i is tensor i of the plan.
 struct WorkList {

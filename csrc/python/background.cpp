@@ -1,7 +1,9 @@
 #include "python/background.h"
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
+#include <set>
 #include <utility>
 
 #include "engine/stopwatch.h"
@@ -10,31 +12,60 @@
 namespace py = pybind11;
 
 namespace hostadam::python {
+namespace {
+
+/// The GIL guards this set. It is never destroyed, since a Background may outlive static objects.
+std::set<Background*>& backgrounds() {
+  static auto* const all = new std::set<Background*>;
+  return *all;
+}
+
+}  // namespace
 
 Background::Background(Engine& engine, py::type tensor_type, std::size_t most_bytes_in_flight,
                        py::function on_failure)
     : engine_(engine),
       tensor_type_(std::move(tensor_type)),
-      most_bytes_in_flight_(most_bytes_in_flight),
-      on_failure_(std::move(on_failure)) {}
+      budget_(most_bytes_in_flight),
+      on_failure_(std::move(on_failure)) {
+  backgrounds().insert(this);
+}
 
 Background::~Background() {
+  backgrounds().erase(this);
   try {
     if (!pending_.empty()) engine_.wait(pending_.back().ticket);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nobody is left to tell
   }
 }
 
-bool Background::park(const py::object& grad, const py::object& parked) {
-  return park({.spans = {}, .options = {}, .location = {}, .action = Action::Park}, grad, parked,
-              {grad});
+void Background::schedule_release() {
+  static std::atomic<bool> is_scheduled = false;
+  const auto release = [](void*) {
+    is_scheduled = false;
+    // Freeing a tensor may destroy a Background, so they are freed only after the loop.
+    std::vector<Pending> finished;
+    try {
+      for (Background* background : backgrounds()) background->take_finished(finished);
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next wait releases them
+    }
+    return 0;
+  };
+  // Python allows this call on any thread, without the GIL.
+  if (!is_scheduled.exchange(true) && Py_AddPendingCall(release, nullptr) != 0)
+    is_scheduled = false;
 }
 
-bool Background::park(TensorUpdate tensor, const py::object& grad, const py::object& parked,
-                      Owners owners) {
-  auto& place = parked.cast<ParkedGradient&>();
+bool Background::offload(const py::object& grad, const py::object& buffer, const Arrival& arrival) {
+  return offload({.spans = {}, .options = {}, .location = {}, .action = Action::Park}, grad, buffer,
+                 arrival, {grad});
+}
+
+bool Background::offload(TensorUpdate tensor, const py::object& grad, const py::object& buffer,
+                         const Arrival& arrival, Owners owners) {
+  auto& place = buffer.cast<GradientBuffer&>();
   TensorReader reader;
-  const auto to = reader.read(place.tensor);
+  const auto to = reader.read(place.tensor());
   const auto from = reader.read(grad);
   if (!to || !from || !from->has_layout_of(*to)) return false;
   const auto device = from->device();
@@ -48,23 +79,21 @@ bool Background::park(TensorUpdate tensor, const py::object& grad, const py::obj
   tensor.location = reader.location_on(*device);
   tensor.parked = {.data = to->data(),
                    .dtype = *to_dtype,
-                   .accumulate = place.accumulate,
-                   .sum_of_squares = place.has_sum ? &place.sum_of_squares : nullptr};
+                   .accumulate = place.contents() == GradientBuffer::Contents::Gradient,
+                   .sum_of_squares = arrival.takes_sum ? place.sum_target() : nullptr,
+                   .noise_key = arrival.noise_key};
   const std::size_t bytes = from->extent_bytes();
-  owners.push_back(parked);
+  owners.push_back(buffer);
 
   release_finished();
-  while (bytes_in_flight_ != 0 && bytes_in_flight_ + bytes > most_bytes_in_flight_) {
-    wait(pending_.front().ticket, seconds_for_gradients);
-  }
+  while (!budget_.admits(bytes)) wait(pending_.front().ticket, seconds_for_gradients);
   // The entry comes first, since nothing may fail between the submission and keeping its tensors.
   pending_.push_back({.ticket = 0, .gradient_bytes = 0, .owners = std::move(owners)});
   pending_.back().ticket = submit({&tensor, 1}, 1.0);
   pending_.back().gradient_bytes = bytes;
-  bytes_in_flight_ += bytes;
-  peak_bytes_in_flight = std::max(peak_bytes_in_flight, bytes_in_flight_);
-  place.accumulate = true;
-  place.holds_weight = tensor.action == Action::UpdateEarly;
+  budget_.add(bytes);
+  place.mark_offloaded(pending_.back().ticket, arrival.takes_sum,
+                       tensor.action == Action::UpdateEarly);
   return true;
 }
 
@@ -72,48 +101,41 @@ void Background::update(std::span<const TensorUpdate> tensors, double grad_multi
                         std::vector<Owners> owners) {
   await_update();
   TensorReader reader;
-  std::vector<Range> ranges;
+  std::vector<AddressIndex::Range> ranges;
   for (std::size_t i = 0; i < owners.size(); ++i) {
     for (const py::object& owner : owners[i]) {
       const auto view = reader.read(owner);
       if (!view) continue;
       const auto start = reinterpret_cast<std::uintptr_t>(view->data());
-      ranges.push_back(
-          {.start = start, .end = start + view->extent_bytes(), .ticket = i + 1, .reach = 0});
+      ranges.push_back({.start = start, .end = start + view->extent_bytes(), .job = i + 1});
     }
   }
-  std::ranges::sort(ranges, {}, &Range::start);
+  index_ = AddressIndex(std::move(ranges));
 
   const auto first = std::ssize(pending_);
   for (Owners& arrays : owners) {
     pending_.push_back({.ticket = 0, .gradient_bytes = 0, .owners = std::move(arrays)});
   }
   last_update_ = submit(tensors, grad_multiplier);
-  const Ticket before = last_update_ - tensors.size();
+  before_update_ = last_update_ - tensors.size();
   std::for_each(pending_.begin() + first, pending_.end(),
-                [ticket = before](Pending& entry) mutable { entry.ticket = ++ticket; });
-  std::uintptr_t reach = 0;
-  for (Range& range : ranges) {
-    range.ticket += before;
-    range.reach = reach = std::max(reach, range.end);
-  }
-  ranges_ = std::move(ranges);
+                [ticket = before_update_](Pending& entry) mutable { entry.ticket = ++ticket; });
 }
 
 py::object Background::await_tensors(py::handle args, py::handle kwargs) {
   py::object opaque = py::none();
-  Ticket needed = 0;
+  std::size_t needed = 0;
   if (is_updating()) {
     TensorReader reader;
     scan(reader, args, needed, opaque);
     scan(reader, kwargs, needed, opaque);
   }
-  wait(needed, seconds_for_weights);
+  wait(needed == 0 ? 0 : before_update_ + needed, seconds_for_weights);
   return opaque;
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the containers that a caller hands to torch
-void Background::scan(TensorReader& reader, py::handle object, Ticket& needed,
+void Background::scan(TensorReader& reader, py::handle object, std::size_t& needed,
                       py::object& opaque) const {
   if (PyTuple_Check(object.ptr()) || PyList_Check(object.ptr())) {
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object.ptr()); ++i) {
@@ -132,11 +154,7 @@ void Background::scan(TensorReader& reader, py::handle object, Ticket& needed,
       return;
     }
     const auto start = reinterpret_cast<std::uintptr_t>(view->data());
-    auto range = std::ranges::lower_bound(ranges_, start + view->extent_bytes(), {}, &Range::start);
-    while (range != ranges_.begin() && std::prev(range)->reach > start) {
-      --range;
-      if (range->end > start) needed = std::max(needed, range->ticket);
-    }
+    needed = std::max(needed, index_.last_job(start, start + view->extent_bytes()));
   }
 }
 
@@ -172,13 +190,18 @@ void Background::wait(Ticket ticket, double& seconds) {
   release_finished();
 }
 
-void Background::release_finished() {
+void Background::take_finished(std::vector<Pending>& finished) {
   while (!pending_.empty() && pending_.front().ticket <= engine_.finished()) {
-    // Freeing a tensor may run Python code, so the entry leaves the queue first.
-    const Pending entry = std::move(pending_.front());
+    finished.push_back(std::move(pending_.front()));
     pending_.pop_front();
-    bytes_in_flight_ -= entry.gradient_bytes;
+    budget_.remove(finished.back().gradient_bytes);
   }
+}
+
+void Background::release_finished() {
+  // Freeing a tensor may run Python code, so the entries leave the queue first.
+  std::vector<Pending> finished;
+  take_finished(finished);
 }
 
 }  // namespace hostadam::python

@@ -83,11 +83,11 @@ std::vector<Dimension> Batch::strided_layout(py::handle weight, py::handle grad)
 }
 
 bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, Precision precision) {
-  const ParkedGradient* parked = nullptr;
+  GradientBuffer* buffer = nullptr;
   auto g = reader_.read(entry.grad);
-  if (!g && py::isinstance<ParkedGradient>(entry.grad)) {
-    parked = entry.grad.cast<const ParkedGradient*>();
-    g = reader_.read(parked->tensor);
+  if (!g && py::isinstance<GradientBuffer>(entry.grad)) {
+    buffer = entry.grad.cast<GradientBuffer*>();
+    g = reader_.read(buffer->tensor());
   }
   const auto w = reader_.read(entry.weight);
   if (!w || !g || !g->is_dense()) return false;
@@ -96,7 +96,7 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, Preci
   const auto device = w->device();
   const auto weight_dtype = w->float_dtype();
   const auto grad_dtype = g->float_dtype();
-  if (!device || g->device() != (parked != nullptr ? Location::kHost : device) || !weight_dtype ||
+  if (!device || g->device() != (buffer != nullptr ? Location::kHost : device) || !weight_dtype ||
       !grad_dtype)
     return false;
 
@@ -109,8 +109,10 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, Preci
                       .location = reader_.location_on(*device)};
 
   Spans& spans = update.spans;
-  if (parked != nullptr) {
-    update.action = parked->holds_weight ? Action::Deliver : Action::Update;
+  if (buffer != nullptr) {
+    const bool is_early = buffer->contents() == GradientBuffer::Contents::NewWeight;
+    update.action = is_early ? Action::Deliver : Action::Update;
+    update.grad_multiplier = buffer->scale();
     update.parked = {.data = g->data(), .dtype = *grad_dtype};
     spans.grad = nullptr;
   }
@@ -122,7 +124,7 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, Preci
   update.step = static_cast<std::int64_t>(*steps) + 1;
 
   // These may call Python code, after which the views are no longer valid.
-  if (spans.count == 1 && parked == nullptr && (is_negated(entry.grad) || is_negated(entry.weight)))
+  if (spans.count == 1 && buffer == nullptr && (is_negated(entry.grad) || is_negated(entry.weight)))
     return false;
   if (is_strided) {
     update.weight_layout = layouts_.emplace_back(strided_layout(entry.weight, entry.grad));
@@ -220,13 +222,20 @@ void Batch::submit(Background& background, double grad_multiplier,
     owners.push_back(entries_[i].owners());
   }
   background.update(ordered, grad_multiplier, std::move(owners));
+  for (std::size_t i = 0; i < updates_.size(); ++i) {
+    if (updates_[i].action == Action::Deliver)
+      entries_[i].grad.cast<GradientBuffer&>().mark_delivered();
+  }
   advance();
 }
 
-bool Batch::submit_early(Background& background, const py::object& parked) {
+bool Batch::submit_early(Background& background, const py::object& buffer,
+                         std::optional<std::uint64_t> noise_key) {
   const Entry& entry = entries_.at(0);
   updates_.at(0).action = Action::UpdateEarly;
-  return background.park(updates_[0], entry.grad, parked, entry.owners());
+  // The sum is always taken, since the gradient cannot be read afterwards.
+  return background.offload(updates_[0], entry.grad, buffer,
+                            {.takes_sum = true, .noise_key = noise_key}, entry.owners());
 }
 
 void Batch::advance() {

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -31,7 +32,7 @@ class Batch {
 
   /// Takes parallel lists, with torch's per-parameter dictionaries as `states`. Returns the
   /// positions left out because the engine cannot take them as they are. A gradient may be a
-  /// ParkedGradient.
+  /// GradientBuffer.
   std::vector<std::size_t> add(const pybind11::list& weights, const pybind11::list& grads,
                                const pybind11::list& states, const Options& options, bool amsgrad,
                                Precision precision);
@@ -51,9 +52,10 @@ class Batch {
   /// Leaves the step to the background in the given order of positions, then calls advance().
   void submit(Background& background, double grad_multiplier,
               const std::vector<std::size_t>& order);
-  /// For a batch of one: updates its state in the background, and leaves the weight in `parked`.
-  /// False if that is unfit for the gradient.
-  bool submit_early(Background& background, const pybind11::object& parked);
+  /// For a batch of one: updates its state in the background, and leaves the weight in `buffer`.
+  /// Returns false if that does not have the gradient's layout.
+  bool submit_early(Background& background, const pybind11::object& buffer,
+                    std::optional<std::uint64_t> noise_key);
   /// Counts the step in each tensor's state.
   void advance();
   [[nodiscard]] std::size_t elements() const;

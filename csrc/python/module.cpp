@@ -1,4 +1,5 @@
 #include <malloc.h>
+#include <pybind11/native_enum.h>
 #include <pybind11/operators.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -59,11 +60,17 @@ void bind_engine(py::module_& module) {
       .def_readonly("copy_out", &StepSeconds::copy_out);
 
   py::class_<Engine>(module, "Engine")
-      .def(py::init([](int num_threads, const std::vector<int>& cpus, int numa_node) {
+      .def(py::init([](int num_threads, const std::vector<int>& cpus, int numa_node,
+                       int background_threads) {
              return std::make_unique<Engine>(
-                 EngineConfig{.num_threads = num_threads, .cpus = cpus, .numa_node = numa_node});
+                 EngineConfig{.num_threads = num_threads,
+                              .cpus = cpus,
+                              .numa_node = numa_node,
+                              .background_threads = background_threads,
+                              .on_progress = &Background::schedule_release});
            }),
-           "num_threads"_a, "cpus"_a = std::vector<int>(), "numa_node"_a = -1)
+           "num_threads"_a, "cpus"_a = std::vector<int>(), "numa_node"_a = -1,
+           "background_threads"_a = 0)
       .def("sums_of_squares", &sums_of_squares)
       .def("first_touch",
            [](Engine& engine, const std::vector<const Block*>& blocks) {
@@ -94,6 +101,7 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("elements", &Batch::elements);
 
   module.attr("RING_BYTES") = kRingSlots * EngineConfig().slot_bytes;
+  module.def("accumulation_noise_key", &accumulation_noise_key);
   module.def("ready_batch", &ready_batch);
   module.def("with_gradients", &with_gradients);
   module.def("available_isas", &Kernel::available);
@@ -101,22 +109,36 @@ void bind_engine(py::module_& module) {
 }
 
 void bind_background(py::module_& module) {
-  py::class_<ParkedGradient>(module, "ParkedGradient")
+  using Contents = GradientBuffer::Contents;
+  py::native_enum<Contents>(module, "Contents", "enum.Enum")
+      .value("ZEROS", Contents::Zeros)
+      .value("GRADIENT", Contents::Gradient)
+      .value("NEW_WEIGHT", Contents::NewWeight)
+      .value("USED_UP", Contents::UsedUp)
+      .finalize();
+  py::class_<GradientBuffer>(module, "GradientBuffer")
       .def(py::init<py::object>())
-      .def_readonly("tensor", &ParkedGradient::tensor)
-      .def_readwrite("accumulate", &ParkedGradient::accumulate)
-      .def_readwrite("holds_weight", &ParkedGradient::holds_weight)
-      .def_readwrite("has_sum", &ParkedGradient::has_sum)
-      .def_readonly("sum_of_squares", &ParkedGradient::sum_of_squares);
+      .def_property_readonly("tensor", &GradientBuffer::tensor)
+      .def_property_readonly("contents", &GradientBuffer::contents)
+      .def_property_readonly("scale", &GradientBuffer::scale)
+      .def_property_readonly("sum_of_squares", &GradientBuffer::sum_of_squares)
+      .def("clear", &GradientBuffer::clear)
+      .def("multiply", &GradientBuffer::multiply)
+      .def("mark_written", &GradientBuffer::mark_written);
 
   py::class_<Background>(module, "Background")
       .def(py::init<Engine&, py::type, std::size_t, py::function>(), py::keep_alive<1, 2>())
-      .def("park", py::overload_cast<const py::object&, const py::object&>(&Background::park))
+      .def("offload",
+           [](Background& background, const py::object& grad, const py::object& buffer,
+              bool takes_sum, std::optional<std::uint64_t> noise_key) {
+             return background.offload(grad, buffer, {takes_sum, noise_key});
+           })
+      .def("await_gradient", &Background::await_gradient)
       .def("await_tensors", &Background::await_tensors)
       .def("await_update", &Background::await_update)
       .def("await_all", &Background::await_all)
       .def_property_readonly("is_updating", &Background::is_updating)
-      .def_readonly("peak_bytes_in_flight", &Background::peak_bytes_in_flight)
+      .def_property_readonly("peak_bytes_in_flight", &Background::peak_bytes_in_flight)
       .def_readonly("seconds_for_weights", &Background::seconds_for_weights)
       .def_readonly("seconds_for_gradients", &Background::seconds_for_gradients);
 }

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,8 +34,11 @@ struct Parked {
   DType dtype = DType::Float32;
   /// Whether it holds earlier gradients, to which a new one is added.
   bool accumulate = false;
-  /// If set, receives the array's sum of squares after Action::Park.
+  /// If set, receives the gradient's sum of squares, which is taken in the same pass as it is
+  /// parked.
   double* sum_of_squares = nullptr;
+  /// If set, a bf16 array is rounded stochastically. See Transfer.
+  std::optional<std::uint64_t> noise_key = std::nullopt;
 };
 
 enum class Action : std::uint8_t {
@@ -70,6 +74,8 @@ struct TensorUpdate {
   /// The dimensions of a non-contiguous weight, by rising stride; empty for a contiguous one. The
   /// other arrays are contiguous in the same order. It is only for a plain update on the host.
   std::span<const Dimension> weight_layout{};  // NOLINT(readability-redundant-member-init)
+  /// Multiplies this tensor's gradient, together with the multiplier of the whole step.
+  double grad_multiplier = 1.0;
 };
 
 struct HostGradient {
@@ -94,6 +100,11 @@ struct EngineConfig {
   int numa_node = -1;
   /// One of Kernel::available(); empty means the default Kernel's.
   std::string isa{};  // NOLINT(readability-redundant-member-init): may be left out
+  /// The most threads for submitted work, if that is to be fewer; 0 means `num_threads`.
+  int background_threads = 0;
+  /// If set, the background thread calls this after tickets have finished. It must not throw or
+  /// call the engine.
+  void (*on_progress)() = nullptr;
 };
 
 /// How the thread that led a step spent it. The copies that overlap the update do not show.

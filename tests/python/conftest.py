@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 def _seed():
     torch.manual_seed(0)
     yield
-    guard.settle_all()
+    guard.disarm_all()
 
 
 @pytest.fixture

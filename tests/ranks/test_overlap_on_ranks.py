@@ -9,7 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hostadam
 import toys
-from test_torch_parallel import DTYPES, LIMIT, WRAPPERS, start
+from hostadam._overlap import gradient_operators
+from hostadam._torch import shards
+from test_torch_parallel import DTYPES, LIMIT, SETTINGS, WRAPPERS, start
 from toys import assert_same
 
 
@@ -32,8 +34,8 @@ def test_overlap_acts_on_reduced_gradients(name, dtype, early):
                 losses[-1].backward()
             optimizer.step()
             module.zero_grad(set_to_none=step != 2)
-        parked = optimizer.stats()["host_bytes"]["gradients"]
-        assert (parked > 0) == (overlaps and name != "ddp")
+        offloaded = optimizer.stats()["host_bytes"]["gradients"]
+        assert (offloaded > 0) == (overlaps and name != "ddp")
         return [*losses, *toys.moments(optimizer)]
 
     if name == "ddp" and early:
@@ -66,14 +68,44 @@ def test_ddp_rebuilds_its_buckets_with_the_old_ones_freed(late_copies, static_gr
     assert transient_bytes(True) <= transient_bytes(False) + 4 * 128 * 128
 
 
-def test_overlap_refuses_fsdp1_and_the_inside_of_ddp():
-    module, optimizer = start("fsdp1")
+def test_fsdp1_refuses_the_method_and_overrules_the_option(caplog):
+    module, plain = start("fsdp1")
     with pytest.raises(ValueError, match="use FSDP2"):
-        optimizer.overlap(module)
-    module, optimizer = start("ddp")
-    optimizer.overlap(module.module)
-    with pytest.raises(RuntimeError, match=r"give overlap\(\) the wrapped model"):
-        toys.loss_at(module, 0).backward()
+        plain.overlap(module)
+    expected = toys.train(module, plain, range(3))
+    module, optimizer = start("fsdp1")
+    extras = {"max_grad_norm": LIMIT, "grad_norm_group": "world", "overlap": True}
+    optimizer = hostadam.AdamW(module.parameters(), **SETTINGS, **extras)
+    assert_same(toys.train(module, optimizer, range(3)), expected)
+    assert caplog.text.count("goes on without overlap") == 1
+    assert optimizer.stats()["overlap"] is None
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp2", "fsdp2-replicas", "by hand"])
+def test_an_unchanged_loop_with_the_option_alone(monkeypatch, name):
+    if name != "by hand":
+        monkeypatch.setattr(gradient_operators, "_run_on_copies", None)
+
+    def run(overlaps):
+        module = toys.model().to(toys.DEVICE) if name == "by hand" else start(name)[0]
+        optimizer = hostadam.AdamW(module.parameters(), **SETTINGS, overlap=overlaps)
+        scaler, results = torch.amp.GradScaler(init_scale=4.0), []
+        for step in range(4):
+            for part in range(2):
+                loss = toys.loss_at(module, 100 * dist.get_rank() + 2 * step + part)
+                scaler.scale(loss * (torch.inf if step == 1 else 1)).backward()
+            for param in module.parameters() if name == "by hand" else ():
+                dist.all_reduce(param.grad, async_op=True).wait()
+            scaler.unscale_(optimizer)
+            norm = torch.nn.utils.clip_grad_norm_(module.parameters(), LIMIT)
+            results += [] if step == 1 else [shards.local(norm)]
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        assert (optimizer.stats()["host_bytes"]["gradients"] > 0) == (overlaps and name != "ddp")
+        return [*results, *toys.moments(optimizer)]
+
+    toys.assert_near(run(True), run(False))
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp2"])

@@ -5,12 +5,12 @@ Importing each module below adds its rows to the patch table.
 """
 
 from hostadam._frameworks import (
-    compiled_code,
     distributed_checkpoint,
     fsdp1,
     grad_scaler,
     hugging_face,
     lightning,
+    overlap_patches,
     table,
     takeover,
     trainer_arguments,
@@ -20,7 +20,6 @@ from hostadam._frameworks.deepspeed import deferred_op, engine
 from hostadam._optim import attach
 
 __all__ = [
-    "compiled_code",
     "deferred_op",
     "distributed_checkpoint",
     "engine",
@@ -28,6 +27,7 @@ __all__ = [
     "grad_scaler",
     "hugging_face",
     "lightning",
+    "overlap_patches",
     "takeover",
     "trainer_arguments",
     "zero_redundancy",

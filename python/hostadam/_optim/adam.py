@@ -11,7 +11,8 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from hostadam import _options
 from hostadam._optim import pickles, registry
-from hostadam._overlap import schedule, settings
+from hostadam._overlap import settings
+from hostadam._overlap.executor import Overlap
 from hostadam._state import checkpoint, loading, schema, store
 from hostadam._step.request import PLAIN, CopyCallbacks, StepRequest
 from hostadam._step.runner import Runner
@@ -45,6 +46,9 @@ class Adam(torch.optim.Adam):
             whose norm is not finite is skipped with a warning.
         grad_norm_group: what the other ranks hold, unless all parameters are DTensors that span
             them: "replicated", or "world" or a process group if each rank holds a different part.
+        overlap: moves gradients to the host during backward, and hides the update behind the next
+            forward. The loop needs no change. See docs/overlap.md.
+        accumulation_dtype: how overlap keeps the sum of micro-batches: "float32" or "bfloat16".
     """
 
     _keeps_decay_mode = False
@@ -70,6 +74,8 @@ class Adam(torch.optim.Adam):
         num_threads: int | None = None,
         max_grad_norm: float | None = None,
         grad_norm_group: Any = None,
+        overlap: bool = False,
+        accumulation_dtype: str | torch.dtype = "float32",
     ) -> None:
         defaults: dict[str, Any] = {
             "lr": lr,
@@ -85,9 +91,15 @@ class Adam(torch.optim.Adam):
             "decoupled_weight_decay": decoupled_weight_decay,
             **_options.unless_default(state_dtype=state_dtype, weight_bits=weight_bits, seed=seed),
         }
-        self._runner = Runner(num_threads, max_grad_norm, grad_norm_group)
+        self._runner = Runner(num_threads, max_grad_norm, grad_norm_group, accumulation_dtype)
         Optimizer.__init__(self, params, _options.normalized(defaults))
+        self._register(_options.flag("overlap", overlap))
+
+    def _register(self, overlaps: bool) -> None:
         registry.add(self)
+        if overlaps:
+            runner = self._runner
+            runner.replace_executor(lambda: Overlap(runner, settings.Settings(is_optional=True)))
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -145,30 +157,31 @@ class Adam(torch.optim.Adam):
         except ValueError:
             self.param_groups.pop()
             raise
+        self._runner.follow_groups()
 
     def overlap(
         self,
-        model: nn.Module | None,
+        model: nn.Module | bool | None = True,
         *,
         micro_batches: int | None = None,
         offload_gradients: bool = True,
         bytes_in_flight: int = settings.BYTES_IN_FLIGHT,
     ) -> None:
-        """Hides the update behind the next forward, with the same results. None turns it off.
+        """Turns overlap on with these options, or off if `model` is None or False.
 
         Gradients move to the host during backward, `step()` returns at once, and each use of a
         weight waits for that weight. See docs/overlap.md.
 
         Args:
-            model: as the loop calls it, with any DDP, FSDP2 or torch.compile wrapper.
+            model: is optional. It is checked for this optimizer's parameters and for DDP.
             micro_batches: how many backward calls a step has at most. Each update then starts
-                during the last one, which rules out clipping and loss scaling.
-            offload_gradients: False leaves `.grad` in place, for a GradScaler or other readers.
+                during the last one. That cannot be combined with clipping or loss scaling.
+            offload_gradients: False leaves `.grad` on its device, and overlaps only the update.
             bytes_in_flight: the most gradient bytes that wait on the GPU for their copy.
         """
         runner = self._runner
         with runner.exclusive(self.state):
-            if model is None:
+            if model is None or model is False:
                 runner.replace_executor(None)
                 return
             runner.profile.check("overlap")
@@ -176,13 +189,11 @@ class Adam(torch.optim.Adam):
             chosen = settings.checked(
                 model, self.param_groups, clips, micro_batches, offload_gradients, bytes_in_flight
             )
-            runner.replace_executor(
-                lambda: schedule.Overlap(model, chosen, runner, self.param_groups, self.state)
-            )
+            runner.replace_executor(lambda: Overlap(runner, chosen))
 
     def synchronize(self) -> None:
-        """Waits for an overlapped update. Only readers that bypass torch or run on another thread
-        need it."""
+        """Waits for an overlapped update. It is needed only to read weights past torch, or on
+        another thread other than through `state_dict()`."""
         with self._runner.exclusive(self.state):
             self._runner.synchronize()
 
@@ -193,12 +204,13 @@ class Adam(torch.optim.Adam):
     def stats(self) -> dict[str, Any]:
         """Returns host bytes by use, and the last step's seconds by phase. See docs/memory.md."""
         engine, executor = self._runner.engine, self._runner.executor
+        overlap = executor.stats()
         host_bytes = store.host_bytes(self.state)
         host_bytes.update(gradients=executor.gradient_bytes, staging=engine.staging_bytes)
         return {
             "host_bytes": {**host_bytes, "total": sum(host_bytes.values())},
             "last_step_seconds": self._runner.times.report(),
-            "overlap": executor.stats(),
+            "overlap": overlap,
             "threads": engine.num_threads,
             "numa_node": self._runner.store.numa_node,
             "isa": engine.isa,
@@ -282,6 +294,8 @@ class Adam(torch.optim.Adam):
         """As in torch, a shallow copy shares the groups and the state."""
         twin = type(self).__new__(type(self))
         vars(twin).update({key: value for key, value in vars(self).items() if key != "step"})
+        # The runner refers to the original weakly.
+        vars(twin)["_original"] = self
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Adam":
@@ -310,7 +324,7 @@ class Adam(torch.optim.Adam):
         Optimizer.__setstate__(self, state)
         if saved_settings is not None:
             self._runner = Runner.from_settings(saved_settings)
-            registry.add(self)
+            self._register(saved_settings["overlap"])
             if self.state:
                 loading.move_into_pool(
                     self.param_groups, self.state, self._runner.store, self._runner.profile
@@ -342,6 +356,8 @@ class AdamW(Adam, torch.optim.AdamW):
         num_threads: int | None = None,
         max_grad_norm: float | None = None,
         grad_norm_group: Any = None,
+        overlap: bool = False,
+        accumulation_dtype: str | torch.dtype = "float32",
     ) -> None:
         super().__init__(
             params,
@@ -362,4 +378,6 @@ class AdamW(Adam, torch.optim.AdamW):
             num_threads=num_threads,
             max_grad_norm=max_grad_norm,
             grad_norm_group=grad_norm_group,
+            overlap=overlap,
+            accumulation_dtype=accumulation_dtype,
         )

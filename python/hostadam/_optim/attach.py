@@ -11,10 +11,8 @@ from hostadam import _options
 from hostadam._optim import registry
 from hostadam._optim.adam import Adam
 from hostadam._optim.registry import on_each_optimizer
-from hostadam._overlap.cuda_graphs import before_capture as before_cuda_graph_capture
-from hostadam._overlap.guard import is_any_watching, settle_all
 from hostadam._overlap.pieces import BackgroundPieces
-from hostadam._overlap.settings import BYTES_IN_FLIGHT, is_replicated
+from hostadam._overlap.settings import BYTES_IN_FLIGHT
 from hostadam._state import schema
 from hostadam._state.conversion import Wanted
 from hostadam._state.loading import private_dicts
@@ -28,8 +26,6 @@ __all__ = [
     "Pieces",
     "Profile",
     "StepRequest",
-    "before_cuda_graph_capture",
-    "is_replicated",
     "on_each_optimizer",
     "private_dicts",
 ]
@@ -69,17 +65,6 @@ def zeros(optimizer: Adam, numel: int, dtype: torch.dtype) -> Tensor:
     """Returns a flat host tensor from the optimizer's pool, or raises MemoryError."""
     array = schema.Array("buffer", torch.empty(numel, device="meta"), dtype)
     return optimizer._runner.store.allocate([array])[0]
-
-
-def measure_norm(optimizer: Adam) -> float | None:
-    """Returns the norm that the next step will find, or None without `max_grad_norm`."""
-    return optimizer._runner.measure(optimizer.param_groups, optimizer.state)
-
-
-def wait_for_overlapped_updates() -> None:
-    """For code that is about to read weights where no optimizer can see it."""
-    if is_any_watching():
-        settle_all()
 
 
 def create_state(optimizer: Adam) -> None:

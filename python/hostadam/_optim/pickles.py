@@ -7,6 +7,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+_LATER_SETTINGS = {"overlap": False, "accumulation_dtype": "float32", "gpu_state_bytes": 0}
+
 
 class _OldRuntime:
     """Receives the arguments and the attributes of `hostadam._runtime.Runtime`."""
@@ -22,7 +24,11 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
     state = dict(state)
     if "_runtime" in state:
         settings = dict(vars(state.pop("_runtime")))
-        state["hostadam_settings"] = {**settings, "profile": {"int_steps": settings["int_steps"]}}
+        state["hostadam_settings"] = {
+            **_LATER_SETTINGS,
+            **settings,
+            "profile": {"int_steps": settings["int_steps"]},
+        }
     return state
 
 

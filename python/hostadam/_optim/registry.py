@@ -2,11 +2,10 @@
 
 import weakref
 from collections.abc import Callable
-
-from torch.optim import Optimizer
+from typing import Any
 
 # Some framework functions work for an optimizer without being told which.
-live: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+live: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _listeners: list[Callable[[], object]] = []
 
 
@@ -15,7 +14,8 @@ def on_each_optimizer(listener: Callable[[], object]) -> None:
     _listeners.append(listener)
 
 
-def add(optimizer: Optimizer) -> None:
+def add(optimizer: Any) -> None:
+    optimizer._runner.bind(optimizer)
     live.add(optimizer)
     for listener in _listeners:
         listener()

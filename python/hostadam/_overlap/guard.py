@@ -7,6 +7,7 @@ is where the mode is taken off again: torch puts a mode back after each of its o
 
 import atexit
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hostadam import _core
-from hostadam._overlap.gradients import OffloadedGradient
+from hostadam._overlap.gradient_operators import OffloadedGradient
+from hostadam._torch import watching
 
 _PROPERTIES = (
     "shape dtype device ndim layout grad grad_fn requires_grad is_leaf is_cuda is_cpu nbytes"
@@ -36,13 +38,21 @@ _guards: "weakref.WeakSet[Guard]" = weakref.WeakSet()
 
 
 class Guard(TorchFunctionMode):
-    def __init__(self, background: _core.Background, hooks_modules: bool) -> None:
+    def __init__(self, background: _core.Background) -> None:
         self._background = background
         self._await_tensors = background.await_tensors
-        self._hooks_modules = hooks_modules
+        self._thread: int | None = None
         self._hook: Any = None
         self._unreported: _core.PartialStep | None = None
         _guards.add(self)
+
+    def stats(self, engine: _core.Engine) -> dict[str, float]:
+        return {
+            "background_seconds": engine.background_seconds.update,
+            "seconds_waited_for_weights": self._background.seconds_for_weights,
+            "seconds_waited_for_gradients": self._background.seconds_for_gradients,
+            "peak_bytes_in_flight": self._background.peak_bytes_in_flight,
+        }
 
     def __torch_function__(
         self,
@@ -70,30 +80,38 @@ class Guard(TorchFunctionMode):
         if not self._background.is_updating or (
             not module.training and isinstance(module, _MODE_SENSITIVE)
         ):
-            self.settle()
-        elif not module._modules:
-            self._await_wrapped(self._await_tensors(module._parameters, None) or [])
+            self.wait_and_disarm()
         elif isinstance(module, torch.jit.ScriptModule):
             self._background.await_update()
+        elif params := watching.own_parameters(module):
+            self._await_wrapped(self._await_tensors(params, None) or [])
 
     def arm(self) -> None:
-        """The mode goes beneath any that a `with` block will pop, but torch keeps its default
-        device at the very bottom."""
-        modes = [mode for mode in _take_modes() if mode is not self]
-        default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-        modes.insert(modes.count(default_device), self)
-        _put_modes(modes)
-        if self._hooks_modules and self._hook is None:
+        """The mode goes beneath any that a `with` block will pop."""
+        modes = [mode for mode in watching.take_function_modes() if mode is not self]
+        modes.insert(modes.count(watching.default_device_mode()), self)
+        watching.put_function_modes(modes)
+        self._thread = threading.get_ident()
+        if self._hook is None:
             self._hook = nn.modules.module.register_module_forward_pre_hook(self._before_forward)
 
-    def settle(self) -> None:
-        """Waits for the whole update, and stops watching."""
+    def wait(self) -> None:
+        """Waits for the whole update. It is safe on any thread, and in a signal handler."""
+        self._background.await_update()
+
+    def finish(self) -> None:
+        """Also waits for the gradients that are on their way to the host."""
+        self._background.await_all()
+
+    def wait_and_disarm(self) -> None:
         try:
-            self._background.await_update()
+            self.wait()
         finally:
-            _put_modes([mode for mode in _take_modes() if mode is not self])
-            hook, self._hook = self._hook, None
-            if hook is not None:
+            modes = watching.take_function_modes()
+            watching.put_function_modes([mode for mode in modes if mode is not self])
+            # The hook has to stay until it has taken the mode off the thread that stepped.
+            if self._hook is not None and self._thread == threading.get_ident():
+                hook, self._hook = self._hook, None
                 hook.remove()
         error, self._unreported = self._unreported, None
         if error is not None:
@@ -112,28 +130,20 @@ class Guard(TorchFunctionMode):
             self._background.await_all()
 
 
-def _take_modes() -> list[Any]:
-    count = torch._C._len_torch_function_stack()
-    return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
-
-
-def _put_modes(modes: list[Any]) -> None:
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
-
-
-def settle_all() -> None:
+def wait_for_all() -> None:
     for guard in list(_guards):
-        guard.settle()
+        guard.wait()
 
 
-def is_any_watching() -> bool:
-    return bool(_guards)
+def disarm_all() -> None:
+    if _guards:
+        for guard in list(_guards):
+            guard.wait_and_disarm()
 
 
 def finish_all() -> None:
     for guard in list(_guards):
-        guard._background.await_all()
+        guard.finish()
 
 
 atexit.register(finish_all)

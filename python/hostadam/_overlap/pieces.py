@@ -21,18 +21,13 @@ class BackgroundPieces(Executor):
     def __init__(self, engine: _core.Engine, latch: FailureLatch) -> None:
         super().__init__(engine, latch)
         self._background = _core.Background(engine, Tensor, sys.maxsize, latch.set)
-        self._guard = Guard(self._background, hooks_modules=True)
+        self._guard = Guard(self._background)
 
     def stats(self) -> dict[str, float]:
-        return {
-            "background_seconds": self._engine.background_seconds.update,
-            "seconds_waited_for_weights": self._background.seconds_for_weights,
-            "seconds_waited_for_gradients": 0.0,
-            "peak_bytes_in_flight": 0,
-        }
+        return self._guard.stats(self._engine)
 
     def wait(self) -> None:
-        self._guard.settle()
+        self._guard.wait_and_disarm()
         self._background.await_all()
 
     def watch_weights(self) -> None:

@@ -6,25 +6,33 @@ from torch import nn
 
 from hostadam import _options
 from hostadam._options import Group
+from hostadam._overlap import replicas
 from hostadam._torch import shards
 
 BYTES_IN_FLIGHT = 512 << 20
+UNDER_FSDP1 = "hostadam cannot overlap under FSDP1, whose hooks see unreduced gradients; use FSDP2"
 
 
 class Settings(NamedTuple):
-    # 0 if no update may start early.
-    micro_batches: int
-    offload_gradients: bool
-    bytes_in_flight: int
+    # It is 0 if no update may start early.
+    micro_batches: int = 0
+    offload_gradients: bool = True
+    bytes_in_flight: int = BYTES_IN_FLIGHT
+    # The constructor's `overlap=True` gives way to a framework that rules overlap out.
+    is_optional: bool = False
 
 
-def is_replicated(model: nn.Module) -> bool:
-    """DDP reduces `.grad` in place when backward ends, so no gradient can leave before that."""
-    return any(
-        isinstance(module, nn.parallel.DistributedDataParallel)
-        or any(kind.__name__ == "DDP" for kind in type(module).__mro__)  # torch's replicate()
-        for module in model.modules()
-    )
+def _check_model(model: Any, groups: list[Group]) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"overlap() takes the model, or None, but got a {type(model).__name__}")
+    if any(hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in model.parameters()):
+        raise ValueError(
+            "hostadam: under DeepSpeed, overlap with hostadam.deepspeed.enable(overlap=True)"
+        )
+    params = {id(param) for group in groups for param in group["params"]}
+    if params and params.isdisjoint(map(id, model.parameters())):
+        raise ValueError("the model given to overlap() has none of this optimizer's parameters")
+    replicas.add_all_in(model)
 
 
 def checked(
@@ -35,24 +43,14 @@ def checked(
     offload_gradients: Any,
     bytes_in_flight: Any,
 ) -> Settings:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"overlap() takes the model, or None, but got a {type(model).__name__}")
     params = [param for group in groups for param in group["params"]]
     if any(map(shards.is_fsdp1, params)):
-        raise ValueError(
-            "hostadam cannot overlap under FSDP1, whose hooks see unreduced gradients; use FSDP2"
-        )
-    if any(hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in model.parameters()):
-        raise ValueError(
-            "hostadam cannot overlap under DeepSpeed, which moves the gradients itself and reads "
-            "the weights as soon as step() returns"
-        )
-    if params and not set(map(id, params)) & set(map(id, model.parameters())):
-        raise ValueError("the model given to overlap() has none of this optimizer's parameters")
-
+        raise ValueError(UNDER_FSDP1)
+    if model is not True:
+        _check_model(model, groups)
     count = _options.positive_integer(micro_batches, "micro_batches") or 0
-    offloads = _options.flag("offload_gradients", offload_gradients) and not is_replicated(model)
-    if count and (clips or not offloads):
+    offloads = _options.flag("offload_gradients", offload_gradients)
+    if count and (clips or not offloads or any(map(replicas.is_replicated, params))):
         reason = (
             "max_grad_norm needs every gradient first"
             if clips

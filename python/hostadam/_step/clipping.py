@@ -22,10 +22,10 @@ def _squared_norms(grads: list[Any], engine: _core.Engine) -> list[float]:
     for i, total in enumerate(sums):
         if total is not None:
             continue
-        if isinstance(grad := grads[i], _core.ParkedGradient):
-            sums[i] = (
-                grad.sum_of_squares if grad.has_sum else engine.sums_of_squares([grad.tensor])[0]
-            )
+        if isinstance(grad := grads[i], _core.GradientBuffer):
+            if (total := grad.sum_of_squares) is None:
+                (total,) = engine.sums_of_squares([grad.tensor])
+            sums[i] = total * grad.scale * grad.scale
         elif layouts.is_opaque(grad):
             sums[i] = float(torch.linalg.vector_norm(grad, dtype=torch.float64)) ** 2
         else:

@@ -1,7 +1,6 @@
 """The ways in which a plan becomes writes."""
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from hostadam import _core
 from hostadam._options import Group
 from hostadam._step.failure import FailureLatch
-from hostadam._step.plan import FullPlan, GroupSettings, Plan, States, ready_plan
+from hostadam._step.plan import FullPlan, Plan, States, ready_plan
 from hostadam._step.request import CopyCallbacks, Pieces, StepRequest
 from hostadam._step.stats import NativeSeconds
 from hostadam._torch import private, shards
@@ -30,12 +29,20 @@ class Executor:
         return False
 
     @property
+    def is_optional(self) -> bool:
+        """Whether it gives way to a framework that rules it out."""
+        return False
+
+    @property
     def gradient_bytes(self) -> int:
         """The host memory that it holds for gradients."""
         return 0
 
     def stats(self) -> dict[str, float] | None:
         return None
+
+    def follow_groups(self) -> None:
+        """Takes notice of a change among the parameters of the optimizer's groups."""
 
     def wait(self) -> None:
         """Returns when no work is left in the background."""
@@ -54,7 +61,8 @@ class Executor:
         if request.weight_copy is None and (ready := ready_plan(groups, state)):
             return ready
         with torch.no_grad():
-            plan = FullPlan(groups, state, True, _as_they_are)
+            # A copy of a gradient that another optimizer has offloaded is an ordinary tensor.
+            plan = FullPlan(groups, state, True, Tensor.clone)
         if request.weight_copy is not None:
             plan.check_copyable()
         return plan
@@ -110,10 +118,6 @@ class Executor:
                 copy.after(param, start, count, target)
         plan.batch.advance()
         return seconds
-
-
-def _as_they_are(params: list[Tensor], grads: list[Any], settings: GroupSettings) -> list[Any]:
-    return grads
 
 
 def native_pieces(plan: FullPlan, copy: Pieces) -> list[tuple[int, int, int, Tensor | None]]:

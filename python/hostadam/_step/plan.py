@@ -43,8 +43,8 @@ class GroupSettings(NamedTuple):
         return self if precision is self.precision else self._replace(precision=precision)
 
 
-# It is given a group's parameters and their gradients, and returns what the kernel is to read.
-FindGradients = Callable[[list[Tensor], list[Any], GroupSettings], list[Any]]
+# It is given a gradient that is a tensor subclass, and returns what the kernel is to read.
+ReadGradient = Callable[[Tensor], Any]
 
 
 class _GroupPlan:
@@ -68,13 +68,14 @@ class _GroupPlan:
             self.params, self.grads = _core.with_gradients(dict.fromkeys(self.params))
             self.states = list(map(state.get, self.params))
 
-    def take_local_parts(self, find_gradients: FindGradients) -> None:
+    def take_local_parts(self, read_gradient: ReadGradient) -> None:
         self.weights = self.params.copy()
         if not set(map(type, self.params)).issubset(shards.PLAIN_TYPES):
             self._is_plain = False
             self.weights = list(map(shards.local, self.params))
             self.grads = list(map(shards.local_grad, self.params, self.grads))
-        self.grads = find_gradients(self.params, self.grads, self.settings)
+        if not set(map(type, self.grads)).issubset(shards.PLAIN_TYPES):
+            self.grads = [read_gradient(g) if layouts.is_opaque(g) else g for g in self.grads]
 
     def add_to(self, batch: _core.Batch) -> list[int]:
         """Returns the positions that the batch could not take as they are."""
@@ -95,10 +96,8 @@ class _GroupPlan:
                 assert param.grad is not None
                 delegated = Delegated(param, param.grad, *self.settings[:2])
                 delegated.check()
-            elif not isinstance(grad, _core.ParkedGradient):
+            elif not isinstance(grad, _core.GradientBuffer):
                 layouts.check_pair(self.weights[i], grad)
-            elif grad.holds_weight:
-                raise ValueError("its state was replaced after its early update")
             else:
                 layouts.check_pair(self.weights[i], grad.tensor, is_offloaded=True)
             schema.check_suits(param, self.settings.precision)
@@ -115,10 +114,12 @@ class _GroupPlan:
     def restride(self, i: int, batch: _core.Batch) -> None:
         """Replaces a weight or a gradient whose layout the kernel cannot walk with a copy."""
         strides = layouts.dense_strides(self.weights[i])
-        if isinstance(grad := self.grads[i], _core.ParkedGradient):
-            self.grads[i] = _core.ParkedGradient(layouts.restrided(grad.tensor, strides))
-        else:
+        if not isinstance(grad := self.grads[i], _core.GradientBuffer):
             self.grads[i] = layouts.restrided(grad, strides)
+        elif not layouts.has_strides(grad.tensor, strides):
+            self.grads[i] = copy = _core.GradientBuffer(layouts.restrided(grad.tensor, strides))
+            copy.mark_written()
+            copy.multiply(grad.scale)
         if not batch.takes_as_strided(self.weights[i], self.grads[i]):
             self.weights[i] = layouts.restrided(self.weights[i], strides)
 
@@ -168,7 +169,7 @@ class FullPlan:
     """Most tensors go straight into the batch. Python looks only at those that it leaves out."""
 
     def __init__(
-        self, groups: list[Group], state: States, takes_strided: bool, find_gradients: FindGradients
+        self, groups: list[Group], state: States, takes_strided: bool, read_gradient: ReadGradient
     ) -> None:
         self._state, self._takes_strided = state, takes_strided
         self._groups = [_GroupPlan(index, group) for index, group in enumerate(groups)]
@@ -176,7 +177,7 @@ class FullPlan:
         for group in self._groups:
             group.find_states(state, keys, values)
         for group in self._groups:
-            group.take_local_parts(find_gradients)
+            group.take_local_parts(read_gradient)
 
         # These are new, or have a layout or a state that the kernel cannot take as it is.
         self._unready: list[tuple[_GroupPlan, int]] = []

@@ -9,6 +9,7 @@ import os
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -27,8 +28,10 @@ from hostadam._step import clipping, norm_groups, stats
 from hostadam._step.executors import Executor
 from hostadam._step.failure import FailureLatch
 from hostadam._step.plan import FullPlan, Plan, States
-from hostadam._step.request import PLAIN, StepRequest
+from hostadam._step.request import StepRequest
 from hostadam._step.stats import StepTimes
+
+_FEWEST_CORES_TO_SPARE_ONE = 4
 
 _log = logging.getLogger("hostadam")
 
@@ -42,7 +45,10 @@ class Runner:
     and an attribute that is set there would never reach the optimizer.
     """
 
-    def __init__(self, num_threads: Any, max_grad_norm: Any, grad_norm_group: Any) -> None:
+    def __init__(
+        self, num_threads: Any, max_grad_norm: Any, grad_norm_group: Any, accumulation_dtype: Any
+    ) -> None:
+        self.accumulation_dtype = _options.accumulation_dtype(accumulation_dtype)
         self.num_threads = _options.positive_integer(num_threads, "num_threads")
         self.profile = Profile()
         self.set_max_grad_norm(max_grad_norm)
@@ -57,6 +63,8 @@ class Runner:
         self.updated_elements = 0
         self.latch = FailureLatch()
         self._executor: Executor | None = None
+        # It returns the optimizer, whose groups and state a hook during backward has to look up.
+        self.owner: Callable[[], Any] = lambda: None
         self._request: StepRequest | None = None
         self._logged: set[str] = set()
         self._pid = os.getpid()
@@ -69,17 +77,33 @@ class Runner:
             **{name: getattr(self, name) for name in names},
             "grad_norm_group": norm_groups.described(self.grad_norm_group),
             "profile": self.profile._asdict(),
+            "accumulation_dtype": self.accumulation_dtype,
+            "overlap": self.overlaps_optionally,
         }
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "Runner":
-        self = cls(settings["num_threads"], settings["max_grad_norm"], None)
+        self = cls(
+            settings["num_threads"], settings["max_grad_norm"], None, settings["accumulation_dtype"]
+        )
         self.grad_norm_group = settings["grad_norm_group"]
         self.grad_norm = settings["grad_norm"]
         self.skipped_steps = settings["skipped_steps"]
         self.updated_elements = settings["updated_elements"]
         self.profile = Profile(**settings["profile"])
         return self
+
+    def bind(self, optimizer: Any) -> None:
+        self.owner = weakref.ref(optimizer)
+        self.follow_groups()
+
+    def follow_groups(self) -> None:
+        if self._executor is not None and not self._executor.is_closed:
+            self._executor.follow_groups()
+
+    @property
+    def overlaps_optionally(self) -> bool:
+        return self._executor is not None and self.executor.is_optional
 
     def set_max_grad_norm(self, value: Any) -> None:
         if (limit := _options.norm_limit(value)) is not None:
@@ -91,13 +115,15 @@ class Runner:
 
     def set_profile(self, profile: Profile, groups: list[Group]) -> None:
         self._check_profile(profile, groups)
+        if self.overlaps_optionally and not profile.allows("overlap"):
+            self.replace_executor(None)
         self.profile = profile
 
     def _check_profile(self, profile: Profile, groups: list[Group]) -> None:
         if self.max_grad_norm is not None:
             profile.check("max_grad_norm")
         for group in groups:
-            profile.check(_options.state_dtype_of(group))
+            profile.check_group(group)
 
     @functools.cached_property
     def _engine_and_store(self) -> tuple[_core.Engine, Store]:
@@ -105,7 +131,9 @@ class Runner:
         share = cores.share()
         threads = self._thread_limit or share.threads
         cpus = share.cpus if threads <= len(share.cpus) else []
-        engine = _core.Engine(threads, cpus, share.numa_node)
+        # Background work leaves a core to the thread that launches the GPU's work.
+        fewer = share.threads - 1 if threads >= share.threads >= _FEWEST_CORES_TO_SPARE_ONE else 0
+        engine = _core.Engine(threads, cpus, share.numa_node, fewer)
         return engine, Store(engine, share.numa_node)
 
     @property
@@ -210,14 +238,6 @@ class Runner:
                 "saves, and two copies of the state each time, so turn such a setting off",
                 memory.gib(nbytes),
             )
-
-    def measure(self, groups: list[Group], state: States) -> float | None:
-        """Returns the norm that the next step will find, or None without `max_grad_norm`."""
-        if self.max_grad_norm is None:
-            return None
-        with self.exclusive(state):
-            self.latch.check()
-            return self._norm(self.executor.plan(groups, state, PLAIN), groups)
 
     @torch.no_grad()
     def _norm(self, plan: Plan, groups: list[Group]) -> float:

@@ -1,5 +1,6 @@
 """Overlap gives the plain step's bits, and skips nothing silently."""
 
+import copy
 import gc
 import weakref
 
@@ -35,18 +36,8 @@ def test_formats_accumulation_and_early_starts(move, dtype, micro_batches, early
     count = sum(p.numel() for p in pair.model.parameters())
     stats = pair.ours.stats()
     assert stats["host_bytes"]["gradients"] <= count * (4 if micro_batches > 1 else dtype.itemsize)
-    assert 0 < stats["overlap"]["peak_bytes_in_flight"] <= max(2000, pair.model.embed.weight.nbytes)
-
-
-def test_an_early_start_changes_the_state_and_not_the_weight(move):
-    pair = Pair(move, overlap=EARLY)
-    pair.train(batches(2))
-    before = snapshot(pair.ours)
-    pair.backward(1)
-    pair.ours.synchronize()
-    after = snapshot(pair.ours)
-    assert_same_bits(after["weights"], before["weights"])
-    assert not torch.equal(after["state"][0]["exp_avg"], before["state"][0]["exp_avg"])
+    assert (stats["overlap"]["early_updates"] > 0) == early
+    assert 0 < stats["overlap"]["peak_bytes_in_flight"] <= 2000 + pair.model.embed.weight.nbytes
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -142,77 +133,6 @@ def test_new_unfrozen_strided_shared_and_hand_fed_parameters():
     assert_same_bits(run(True), run(False))
 
 
-def test_outside_clipping_and_scaling_say_what_to_use(move):
-    pair = Pair(move)
-    scaler = torch.amp.GradScaler(pair.model.gain.device.type)
-    scaler.scale(pair.model(0)).backward()
-    with pytest.raises(RuntimeError, match="max_grad_norm"):
-        nn.utils.clip_grad_norm_(pair.model.parameters(), 1.0)
-    with pytest.raises(RuntimeError, match="offload_gradients=False"):
-        scaler.step(pair.ours)
-
-
-def test_they_work_on_gradients_left_in_place(move):
-    pair = Pair(move, overlap={"offload_gradients": False})
-    for model, optimizer in ((pair.model, pair.ours), (pair.plain_model, pair.plain)):
-        scaler = torch.amp.GradScaler(model.gain.device.type, init_scale=4.0)
-        for seed in range(6):
-            scaler.scale(model(seed) * (float("inf") if seed == 2 else 1)).backward()
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad(set_to_none=seed % 2 == 0)
-    pair.check()
-    assert pair.ours.stats()["host_bytes"]["gradients"] == 0
-
-
-MISUSES = {
-    "zero_grad": (lambda pair: pair.ours.zero_grad(), "came before step"),
-    "zeroing": (lambda pair: pair.model.zero_grad(False), "cleared before its step"),
-    "backward": (lambda pair: pair.backward(2), "more gradients than micro_batches"),
-    "state_dict": (lambda pair: pair.ours.state_dict(), "state was read"),
-    "turning off": (lambda pair: pair.ours.overlap(None), "turned off"),
-}
-
-
-@pytest.mark.parametrize("name", MISUSES)
-def test_an_early_update_cannot_be_taken_back_but_can_be_finished(name):
-    pair = Pair(lambda m: m, overlap=EARLY)
-    pair.train(batches(2))
-    pair.backward(1)
-    misuse, message = MISUSES[name]
-    with pytest.raises(RuntimeError, match=message):
-        misuse(pair)
-    pair.ours.step()
-    pair.plain_backward(1)
-    pair.plain.step()
-    pair.check()
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda pair: pair.model.zero_grad(),
-        lambda pair: pair.ours.param_groups[0].update(lr=1.0),
-        lambda pair: pair.model.gain.detach().add_(1),
-        lambda pair: setattr(pair.ours, "max_grad_norm", 1.0),
-    ],
-)
-def test_step_refuses_what_changed_after_an_early_start(change):
-    pair = Pair(lambda m: m, overlap=EARLY)
-    pair.train(batches(2))
-    pair.backward(1)
-    change(pair)
-    with pytest.raises(RuntimeError, match="micro_batches"):
-        pair.ours.step()
-    pair.ours.load_state_dict(pair.plain.state_dict())
-    pair.model.load_state_dict(pair.plain_model.state_dict())
-    pair.ours.max_grad_norm = None
-    pair.train(batches(3))
-    pair.check()
-
-
 def test_turning_it_off_gives_the_gradients_back(move):
     pair = Pair(move)
     pair.train(batches(2))
@@ -239,6 +159,28 @@ def test_a_dropped_or_replaced_optimizer_lets_go_of_the_model():
     gc.collect()
     model(0).backward()
     assert type(model.gain.grad) is torch.Tensor
+
+
+def test_the_constructor_turns_it_on_for_a_model_that_is_moved_later_and_for_a_copy(move):
+    pair = Pair(lambda m: m)
+    pair.ours = hostadam.AdamW(pair.model.parameters(), lr=0.01, overlap="true")
+    move(pair.model)
+    move(pair.plain_model)
+    pair.train(batches(2))
+    pair.model, pair.ours = copy.deepcopy((pair.model, pair.ours))
+    pair.train(batches(2))
+    pair.check()
+    assert pair.ours.stats()["host_bytes"]["gradients"] > 0
+
+
+@pytest.mark.parametrize(("cores", "asked", "expected"), [(3, None, 0), (8, None, 7), (8, 4, 0)])
+def test_background_work_leaves_a_core_for_launching(monkeypatch, cores, asked, expected):
+    engines, engine = [], hostadam._core.Engine
+    share = hostadam._host.cores.Share(cores, [], -1)
+    monkeypatch.setattr(hostadam._host.cores, "share", lambda: share)
+    monkeypatch.setattr(hostadam._core, "Engine", lambda *a: engines.append(a) or engine(*a))
+    hostadam.AdamW(Awkward().parameters(), num_threads=asked, overlap=True)
+    assert engines[-1][3] == expected
 
 
 def test_bad_arguments():

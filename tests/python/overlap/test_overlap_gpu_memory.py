@@ -1,13 +1,14 @@
 """Overlap holds no GPU memory longer than it must, and none that a CUDA graph will reuse."""
 
 import gc
+import time
 
 import pytest
 import torch
 from torch import nn
 
 import hostadam
-from hostadam._frameworks import compiled_code
+from hostadam._frameworks import overlap_patches
 from hostadam._frameworks.patching import around
 from hostadam._overlap import cuda_graphs
 from overlapped import Pair, batches
@@ -60,6 +61,42 @@ def test_dropping_the_model_and_the_optimizer_frees_the_weights(allocated, late_
     del model, optimizer
     gc.collect()
     assert allocated(torch.cuda.memory_allocated) == 0
+
+
+def test_a_loop_that_clips_logs_and_masks_holds_one_gradient_at_a_time(allocated):
+    model = stack().cuda()
+    optimizer = hostadam.AdamW(model.parameters())
+    optimizer.overlap(model, bytes_in_flight=LAYER_BYTES)
+    for _ in range(2):
+        model(torch.ones(1, WIDTH, device="cuda")).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        nn.utils.clip_grad_value_(model.parameters(), 1e-3)
+        views = [param.grad.view(-1) for param in model.parameters()]
+        assert all(view.max() <= 1e-3 for view in views)
+        optimizer.step()
+    assert LAYERS < allocated() / LAYER_BYTES < LAYERS + 4
+
+
+def test_gradients_are_freed_once_copied_with_no_call_of_ours(allocated, late_copies):
+    late_copies(2000, 0)
+    model = stack().cuda()
+    optimizer = hostadam.AdamW(model.parameters(), overlap=True)
+    model(torch.ones(1, WIDTH, device="cuda")).sum().backward()
+    deadline = time.monotonic() + 30
+    while allocated(torch.cuda.memory_allocated) > LAYERS * LAYER_BYTES:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert optimizer.stats()["overlap"]["peak_bytes_in_flight"] > LAYER_BYTES
+
+
+def test_a_gradient_larger_than_the_budget_does_not_stall_those_behind_it(simulator):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4096, bias=False)).cuda()
+    optimizer = hostadam.AdamW(model.parameters())
+    optimizer.overlap(model, bytes_in_flight=1000)
+    loss = model(torch.ones(8, device="cuda")).sum()
+    simulator.configure(copy_us=50_000)
+    loss.backward()
+    assert optimizer.stats()["overlap"]["seconds_waited_for_gradients"] == 0
 
 
 def test_the_failure_of_a_dropped_optimizers_update_is_still_raised(simulator):
@@ -138,8 +175,8 @@ def graph_class(monkeypatch):
                 return work()
 
     monkeypatch.setattr(cuda_graphs, "_has_captured", False)
-    around(Graph, "capture_begin")(compiled_code.capture_when_idle)
-    around(Graph, "replay")(compiled_code.replay_with_new_weights)
+    around(Graph, "capture_begin")(overlap_patches.capture_when_idle)
+    around(Graph, "replay")(overlap_patches.replay_with_new_weights)
     return Graph
 
 

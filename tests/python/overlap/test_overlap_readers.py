@@ -2,7 +2,8 @@
 
 import copy
 import io
-import threading
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -23,16 +24,26 @@ def evaluated(model):
         return model.eval()(1)
 
 
-def on_a_thread(model, optimizer):
-    result = []
+def on_a_thread(read):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(read).result()
 
-    def read():
-        optimizer.synchronize()
-        result.append(model.shared.weight.clone())
 
-    (thread := threading.Thread(target=read)).start()
-    thread.join()
-    return result[0]
+def in_a_signal_handler(read):
+    """The signal arrives within a torch call, where torch has taken overlap's mode off."""
+    results = []
+
+    class Interrupted(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, *_):
+            return signal.raise_signal(signal.SIGUSR1) if func is torch.neg else 0
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: results.append(read()))
+    try:
+        torch.neg(Interrupted())
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    return results[0]
 
 
 READERS = {
@@ -45,7 +56,11 @@ READERS = {
     "the model's state": lambda model, _: saved(model.state_dict()),
     "the optimizer's state": lambda _, optimizer: saved(optimizer.state_dict())["state"],
     "a moment": lambda model, optimizer: optimizer.state[model.gain]["exp_avg"].clone(),
-    "a thread": on_a_thread,
+    "a thread": lambda m, o: on_a_thread(lambda: o.synchronize() or m.shared.weight.clone()),
+    "a thread's save": lambda model, _: on_a_thread(lambda: saved(model.shared.state_dict())),
+    "a handler's save": lambda m, o: in_a_signal_handler(
+        lambda: saved([m.state_dict(), o.state_dict()["state"]])
+    ),
 }
 
 
@@ -91,7 +106,10 @@ def test_a_write_waits_and_stays(late):
     assert late.model.shared.weight.eq(3).all()
 
 
-def test_a_module_whose_extension_bypasses_torch(late):
+@pytest.mark.parametrize("child", [None, nn.Identity()])
+def test_a_module_whose_extension_bypasses_torch(late, child):
+    late.model.shared.child = child
+
     def forward():
         with torch._C.DisableTorchFunction():
             return late.model.shared.weight.clone()

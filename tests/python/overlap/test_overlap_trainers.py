@@ -1,4 +1,6 @@
-"""hostadam.overlap(trainer) in one process, where gradients leave their device."""
+"""hostadam.overlap(x) in one process, where gradients leave their device."""
+
+import pickle
 
 import pytest
 import torch
@@ -9,60 +11,73 @@ from overlapped import Awkward
 from twins import snapshot
 
 pytestmark = pytest.mark.frameworks
-CASES = [(0.05, False), (0.0, False), (0.0, True)]
+# Each case has the clipping limit, whether an early start is asked for, and whether it happens.
+CASES = [(0.05, False, False), (0.05, True, False), (0.0, True, True)]
 
 
 def assert_same_training(ours, plain):
     """The frameworks' own clipping rounds each gradient once more."""
     torch.testing.assert_close(snapshot(ours), snapshot(plain), rtol=1e-3, atol=1e-5)
-    assert ours.max_grad_norm is None
-    assert ours.stats()["overlap"] is None
 
 
-@pytest.mark.parametrize(("limit", "early"), CASES)
-def test_transformers(tmp_path, limit, early):
+def summary(optimizer):
+    stats = optimizer.stats()
+    return stats["host_bytes"]["gradients"], (stats["overlap"] or {}).get("early_updates", 0) > 0
+
+
+def train_with_transformers(folder, early, fails_at=None, **settings):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Watch(TrainerCallback):
-        def on_pre_optimizer_step(self, *_, optimizer, **__):
-            seen.append(
-                (optimizer.optimizer.stats()["host_bytes"]["gradients"], has_begun(optimizer))
-            )
+        def on_step_end(self, *_, optimizer, **__):
+            self.summary = summary(optimizer)
 
-    def has_begun(optimizer):
-        overlap = optimizer.optimizer._runner.executor
-        return overlap.stats() is not None and bool(overlap._early_slots())
+    def count_a_backward(_):
+        backwards.append(None)
+        if len(backwards) == fails_at:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    def run(overlaps):
-        arguments = TrainingArguments(
-            tmp_path, max_steps=4, logging_steps=1, per_device_train_batch_size=2,
-            gradient_accumulation_steps=2, max_grad_norm=limit, adam_epsilon=1e-4, save_steps=2,
-            learning_rate=0.003, disable_tqdm=True,
-        )  # fmt: skip
-        arguments._n_gpu = 1  # Trainer would wrap the model in DataParallel.
-        trainer = Trainer(
-            causal_lm(None, torch.float32),
-            arguments,
-            train_dataset=samples_for(None),
-            optimizer_cls_and_kwargs=(hostadam.AdamW, {}),
-            callbacks=[Watch()],
-        )
-        if overlaps:
-            hostadam.overlap(trainer, early=early)
-        trainer.train()
-        return trainer.optimizer.optimizer, [
-            e.get("grad_norm", -1) for e in trainer.state.log_history
-        ]
+    arguments = TrainingArguments(
+        folder, max_steps=4, logging_steps=1, per_device_train_batch_size=2,
+        gradient_accumulation_steps=2, adam_epsilon=1e-4, save_steps=2, learning_rate=0.003,
+        disable_tqdm=True, **settings,
+    )  # fmt: skip
+    arguments._n_gpu = 1  # Trainer would wrap the model in DataParallel.
+    model, watch, backwards = causal_lm(None, torch.float32), Watch(), []
+    next(model.parameters()).register_hook(count_a_backward)
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=samples_for(None),
+        optimizer_cls_and_kwargs=(hostadam.AdamW, {}),
+        callbacks=[watch],
+    )
+    if early is not None:
+        hostadam.overlap(trainer, early=early)
+    trainer.train()
+    norms = [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
+    return trainer.optimizer.optimizer, norms, watch.summary
 
-    seen = []
-    (plain, plain_norms), (ours, norms) = run(False), run(True)
+
+@pytest.mark.parametrize(("limit", "early", "begins"), CASES)
+def test_transformers(tmp_path, caplog, limit, early, begins):
+    plain, plain_norms, _ = train_with_transformers(tmp_path, None, max_grad_norm=limit)
+    ours, norms, seen = train_with_transformers(tmp_path, early, max_grad_norm=limit)
     assert_same_training(ours, plain)
-    assert seen[-1] == (4 * sum(p.numel() for p in ours.state), early)
-    assert norms == ([-1] * 5 if early else pytest.approx(plain_norms, rel=1e-4))
+    assert seen == (4 * sum(p.numel() for p in ours.state), begins)
+    assert norms == pytest.approx(plain_norms, rel=1e-4)
+    assert len(norms) == 4
+    assert ours.stats()["overlap"] is None
+    assert caplog.text.count("hostadam: overlap is on") == 1
 
 
-@pytest.mark.parametrize(("limit", "early"), CASES)
-def test_lightning(limit, early):
+def test_transformers_retries_after_running_out_of_memory_in_a_backward(tmp_path):
+    settings = {"fails_at": 4, "max_grad_norm": 0, "auto_find_batch_size": True}
+    plain, ours = (train_with_transformers(tmp_path, early, **settings) for early in (None, True))
+    assert_same_training(ours[0], plain[0])
+
+
+def task_class():
     import lightning
 
     class Task(lightning.LightningModule):
@@ -72,26 +87,78 @@ def test_lightning(limit, early):
             self.net = Awkward()
 
         def training_step(self, _, index):
-            return self.net(index)
+            return None if self.current_epoch == 1 and index > 2 else self.net(index)
 
-        def on_before_optimizer_step(self, optimizer):
-            self.parked_bytes = optimizer.stats()["host_bytes"]["gradients"]
+        def on_train_batch_end(self, *_):
+            self.summary = summary(self.optimizers())
 
         def configure_optimizers(self):
             return hostadam.AdamW(self.parameters(), lr=0.01, eps=1e-4)
 
+    return Task
+
+
+def fit(task, early, **settings):
+    import lightning
+
+    trainer = lightning.Trainer(max_epochs=3, devices=1, barebones=True, **settings)
+    if early is not None:
+        hostadam.overlap(trainer, early=str(early))  # A config file gives it as a string.
+        # ddp_spawn pickles the trainer.
+        trainer.callbacks = pickle.loads(pickle.dumps(trainer.callbacks))
+    trainer.fit(task, torch.utils.data.DataLoader(range(5)))
+    assert (task.summary[0] > 0) == (early is not None)
+    return trainer.optimizers[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+@pytest.mark.parametrize(("limit", "early", "begins"), CASES)
+def test_lightning_with_a_changing_accumulation_and_steps_with_no_backward(limit, early, begins):
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+    def run(task, early):
+        callbacks = [GradientAccumulationScheduler({0: 1, 1: 3, 2: 2})]
+        return fit(task, early, gradient_clip_val=limit, callbacks=callbacks)
+
+    task = task_class()()
+    assert_same_training(run(task, early), run(task_class()(), None))
+    assert task.summary[1] == begins
+
+
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+def test_a_lightning_module_that_clips_in_its_own_way_and_only_later(caplog):
+    class Task(task_class()):
+        def configure_gradient_clipping(self, optimizer, *_, **__):
+            if self.global_step in (2, 3):
+                self.clip_gradients(optimizer, 0.01, "norm" if self.global_step == 2 else "value")
+
+    assert_same_training(fit(Task(), True), fit(Task(), None))
+    assert "because of Task.configure_gradient_clipping" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["Accelerator", "Accelerator, prepared", "Fabric"])
+def test_accelerator_and_fabric(name):
+    from accelerate import Accelerator
+    from lightning import Fabric
+
     def run(overlaps):
-        trainer = lightning.Trainer(
-            max_epochs=2,
-            devices=1,
-            accumulate_grad_batches=2,
-            gradient_clip_val=limit,
-            barebones=True,
-        )
-        if overlaps:
-            hostadam.overlap(trainer, early=str(early))  # As a config file gives it.
-        trainer.fit(task := Task(), torch.utils.data.DataLoader(range(5)))
-        assert (task.parked_bytes > 0) == overlaps
-        return trainer.optimizers[0]
+        torch.manual_seed(0)
+        model, helper = Awkward(), Fabric(devices=1) if name == "Fabric" else Accelerator()
+        optimizer = hostadam.AdamW(model.parameters(), lr=0.01, eps=1e-4)
+        if overlaps and "prepared" not in name:
+            hostadam.overlap(helper)
+        model, wrapper = (helper.setup if name == "Fabric" else helper.prepare)(model, optimizer)
+        if overlaps and "prepared" in name:
+            hostadam.overlap(helper)
+        for seed in range(3):
+            wrapper.zero_grad()
+            helper.backward(model(seed))
+            if name == "Fabric":
+                helper.clip_gradients(model, wrapper, max_norm=0.05)
+            else:
+                helper.clip_grad_norm_(model.parameters(), 0.05)
+            wrapper.step()
+        assert (summary(optimizer)[0] > 0) == overlaps
+        return optimizer
 
     assert_same_training(run(True), run(False))

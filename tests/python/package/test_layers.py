@@ -61,15 +61,21 @@ def test_the_product_uses_no_mock_and_reaches_the_runner_only_from_its_classes()
     for name, tree in SOURCES.items():
         assert not any(module.startswith("unittest") for module in imports(name)), name
         attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        assert "_runner" not in attributes or name.startswith(("_optim.", "_overlap.")), name
+        assert "_runner" not in attributes or name.startswith(("_optim.", "_overlap.executor")), (
+            name
+        )
 
 
-@pytest.mark.parametrize("name", [name for name in sorted(CORE) if "_overlap" not in name])
+@pytest.mark.parametrize("name", sorted(CORE))
 def test_no_private_name_is_used_and_no_field_is_set_outside_its_owner(name):
     assert not [module for module in imports(name) if module[:5] == "torch" and "._" in module]
     for node in ast.walk(SOURCES[name]):
         if isinstance(node, ast.Attribute) and not is_own(node.value):
             is_private = node.attr.startswith("_") and not node.attr.endswith("__")
-            allowed = ("_replace", "_asdict", "_runner" * (name == "_optim.attach"))
+            allowed = (
+                "_replace",
+                "_asdict",
+                "_runner" * name.startswith(("_optim.attach", "_optim.registry")),
+            )
             assert not is_private or node.attr in allowed, ast.unparse(node)
             assert isinstance(node.ctx, ast.Load) or node.attr in ASSIGNABLE, ast.unparse(node)

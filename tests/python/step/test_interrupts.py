@@ -112,7 +112,7 @@ def test_ctrl_c_in_a_step(monkeypatch, kind):
         if not interrupted(optimizer.step, nth):
             break
         runner = optimizer._runner
-        if kind == "early" and runner.executor._early_slots() and runner.latch.reason is None:
+        if kind == "early" and runner.executor._early and runner.latch.reason is None:
             optimizer.step()  # The only way on from an early start.
         seen[outcome(optimizer, before, after)] += 1
     assert seen["whole"] > 0

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 import hostadam
+from overlapped import GRADIENT_USES
 from twins import DTYPES, assert_follows, precise
 
 SEEDS = st.integers(0, 1000)
@@ -28,7 +29,7 @@ class Job(RuleBasedStateMachine):
         self.theirs = torch.optim.AdamW([{"params": []}], foreach=False)
         self.add_group(dtype, 70, False)
         self.switch_overlap(on, True)
-        self.backwards = 0
+        self.backwards, self.kept = 0, [torch.ones(())] * 2
 
     @rule(dtype=st.sampled_from(DTYPES), size=st.integers(1, 40_000), amsgrad=st.booleans())
     def add_group(self, dtype, size, amsgrad):
@@ -61,6 +62,22 @@ class Job(RuleBasedStateMachine):
             param.grad = grad
         if clears:
             self.clear(True)
+
+    @precondition(lambda self: self.backwards < 20)
+    @rule(name=st.sampled_from(list(GRADIENT_USES)), seed=SEEDS)
+    def use_a_gradient(self, name, seed):
+        param, twin = self.params[seed % len(self.copies)], self.copies[seed % len(self.copies)]
+        if twin.grad is None or len(twin) < 2 or (name == "numpy" and param.dtype != twin.dtype):
+            return
+        # Every use may halve the values, so few fit before a 16-bit gradient would round.
+        self.backwards += 7
+        results = [GRADIENT_USES[name](p) for p in (param, twin)]
+        if name.startswith("keeping"):
+            self.kept = results
+        assert torch.equal(param.grad.float(), twin.grad)
+        torch.testing.assert_close(
+            param.grad.norm(dtype=torch.float32), twin.grad.norm(), rtol=1e-4, atol=0
+        )
 
     @rule(to_none=st.booleans())
     def clear(self, to_none):
@@ -120,6 +137,7 @@ class Job(RuleBasedStateMachine):
 
     @rule()
     def compare(self):
+        assert torch.equal(self.kept[0].float(), self.kept[1])
         for param, twin in zip(self.params, self.copies, strict=True):
             if self.theirs.state.get(twin):
                 assert_follows(param, self.ours.state[param], twin, self.theirs.state[twin])

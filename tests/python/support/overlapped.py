@@ -103,3 +103,35 @@ class Pair:
 
 def batches(steps, micro_batches=1):
     return [range(i * micro_batches, (i + 1) * micro_batches) for i in range(steps)]
+
+
+def _through_numpy(param):
+    if param.is_cpu and param.dtype == torch.float32:
+        param.grad.numpy()[0] = 3
+
+
+# Each takes a parameter whose gradient has at least two rows. Halves and quarters stay exact.
+GRADIENT_USES = {
+    "a histogram": lambda p: p.grad.float().histc(4),
+    "a maximum": lambda p: p.grad.abs().max().item(),
+    "other norms": lambda p: [p.grad.norm(1), *torch._foreach_norm([p.grad], torch.inf)],
+    "a part's sum": lambda p: p.grad[1:].sum(),
+    "a list": lambda p: p.grad.tolist(),
+    "the host": lambda p: p.grad.cpu().clone(),
+    "keeping it": lambda p: p.grad,
+    "keeping a view": lambda p: p.grad.detach()[1],
+    "scaling": lambda p: torch._foreach_div_([p.grad.data.view(-1)], torch.tensor(-2.0)),
+    "scaling a part": lambda p: p.grad[::2].mul_(0.5).clone(),
+    "scaling by a mask": lambda p: p.grad.mul_(p.grad > 0).clone(),
+    "adding": lambda p: p.grad.add_(torch.ones_like(p), alpha=0.25).clone(),
+    "adding itself": lambda p: torch._foreach_add_([p.grad], [p.grad], alpha=-0.5),
+    "masking": lambda p: p.grad.__setitem__(p.grad < 0, 0),
+    "a row": lambda p: p.grad.__setitem__(1, 1),
+    "clipping by value": lambda p: nn.utils.clip_grad_value_([p], 0.5),
+    "as an output": lambda p: torch.neg(torch.ones_like(p), out=p.grad).clone(),
+    "its bits": lambda p: p.grad.view(torch.uint8).zero_().sum(),
+    "assigning": lambda p: setattr(p, "grad", p.grad.flip(0)),
+    "assigning data": lambda p: setattr(p.grad, "data", p.grad.data.flip(0)),
+    "set_": lambda p: p.grad.set_(torch.ones_like(p)).sum(),
+    "numpy": _through_numpy,
+}

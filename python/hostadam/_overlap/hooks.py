@@ -1,0 +1,119 @@
+"""Takes each parameter's gradient off its device as soon as backward has made it."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hostadam._overlap import cuda_graphs, replicas
+from hostadam._overlap.gradient_operators import OffloadedGradient
+from hostadam._overlap.host_gradient import HostGradient, StartEarly
+from hostadam._overlap.offloader import Offloader
+from hostadam._torch import layouts, shards, watching
+
+_clock = itertools.count(1)
+
+
+def gradient_of(param: Tensor) -> HostGradient | None:
+    """Returns the parameter's gradient if that is on the host."""
+    part = shards.local(param.grad)
+    return part.on_host if type(part) is OffloadedGradient else None
+
+
+class ParameterHooks:
+    """The parameter keeps these alive, so they hold it weakly, and its optimizer not at all."""
+
+    def __init__(
+        self,
+        param: Tensor,
+        offloader: Offloader | None,
+        start_early: StartEarly,
+        on_takeover: Callable[[], object],
+    ) -> None:
+        """Without an offloader it only notes the order in which gradients arrive."""
+        for hook in watching.post_accumulate_hooks(param):
+            if isinstance(hook, ParameterHooks):
+                hook.on_takeover()
+        self.on_takeover: Callable[[], object] = on_takeover
+        self.last_arrival = 0
+        self.inbox = None if offloader is None else offloader.inbox_for(param)
+        self._offloader, self._start_early = offloader, start_early
+        self._param = weakref.ref(param)
+        self._had_a_gradient = False
+        self._checked: tuple[Any, ...] = ()
+        self._strides: tuple[int, ...] | None = None
+        self._handles = [param.register_post_accumulate_grad_hook(self)]
+        if offloader is not None:
+            self._handles.append(param.register_hook(self._before_accumulating))
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+    def _before_accumulating(self, _: Tensor) -> None:
+        param = self._param()
+        self._had_a_gradient = param is not None and type(param.grad) is Tensor
+
+    def __call__(self, param: Tensor) -> None:
+        self.last_arrival = next(_clock)
+        if self._offloader is None or self.inbox is None or replicas.is_replicated(param):
+            return
+        if self._had_a_gradient and not _reclaim_gradient(param):
+            return
+        grad = param.grad
+        if grad is None or type(shards.local(grad)) is OffloadedGradient or grad.requires_grad:
+            return
+        if type(param) not in shards.PLAIN_TYPES:
+            _await_fsdp_offload(param)
+            grad = shards.local_grad(param, grad)
+        if (strides := self._strides_for(param, grad)) is None:
+            return
+        if grad.stride() != strides or grad.is_neg():
+            grad = grad.new_empty_strided(grad.shape, strides).copy_(grad)
+        else:
+            grad = cuda_graphs.safe_to_download(grad)
+        gradient = HostGradient(self._offloader, self.inbox, grad, self._start_early)
+        gradient.add(grad)
+        param.grad = shards.sharded_like(param, OffloadedGradient(gradient, gradient.geometry))
+
+    def _strides_for(self, param: Tensor, grad: Tensor) -> tuple[int, ...] | None:
+        """Returns None for a gradient that the kernel will not take, which then stays in place."""
+        if grad.layout != torch.strided or shards.is_fsdp1(param):
+            return None
+        weight = shards.local(param)
+        kind = type(grad), grad.dtype, grad.device, weight.dtype, weight.shape, weight.stride()
+        if kind != self._checked:
+            self._checked, self._strides = kind, None
+            try:
+                layouts.check_pair(weight, grad)
+            except ValueError:
+                return None
+            self._strides = layouts.dense_strides(weight)
+        return self._strides
+
+
+def _reclaim_gradient(param: Tensor) -> bool:
+    """Whether `.grad` is the only way to a gradient that was there before this backward.
+
+    A loop may have put a view of its own flat buffer there, and go on working with that buffer.
+    """
+    if param.grad is None:
+        return False
+    original, alias = weakref.ref(param.grad), param.grad.detach()
+    param.grad = alias
+    if (kept := original()) is not None:
+        param.grad = kept
+        return False
+    return not watching.shares_its_storage(alias)
+
+
+def _await_fsdp_offload(param: Any) -> None:
+    """Under CPUOffloadPolicy, torch 2.10 and 2.11 call the hook while the gradient's copy to the
+    host is still queued on the current stream."""
+    on_a_gpu_mesh = shards.is_dtensor(param) and param.device_mesh.device_type == "cuda"
+    if on_a_gpu_mesh and shards.local(param).is_cpu:
+        torch.cuda.current_stream().synchronize()

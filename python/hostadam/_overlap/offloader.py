@@ -1,0 +1,123 @@
+"""The host memory that receives one optimizer's gradients."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hostadam import _core
+from hostadam._host import memory
+from hostadam._state.schema import Array
+from hostadam._state.store import Store
+from hostadam._torch import layouts
+
+
+class Inbox:
+    """Where one parameter's gradients go, step after step.
+
+    It holds the parameter weakly. `.grad` leads here, through native code in which Python's garbage
+    collector could not follow a cycle.
+    """
+
+    def __init__(self, param: Tensor) -> None:
+        self.param = weakref.ref(param)
+        self._tensor: Tensor | None = None
+        self._holder: Callable[[], Any] = lambda: None
+        self._untouched: dict[torch.dtype, Tensor] = {}
+        # This many gradients were added up in the last step.
+        self.usual_count = 0
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._tensor is None else self._tensor.nbytes
+
+    def note_step(self, count: int) -> None:
+        self.usual_count = count
+
+    def recycled(self) -> Tensor | None:
+        """Returns the last gradient's host tensor, unless someone has kept that gradient."""
+        return self._tensor if self._holder() is None else None
+
+    def lend(self, tensor: Tensor, holder: object) -> None:
+        self._tensor, self._holder = tensor, weakref.ref(holder)
+
+    def lacks_reserve(self, dtype: torch.dtype) -> bool:
+        return dtype not in self._untouched
+
+    def reserve(self, tensor: Tensor) -> None:
+        self._untouched[tensor.dtype] = tensor
+
+    def take_reserve(self, dtype: torch.dtype) -> Tensor | None:
+        return self._untouched.pop(dtype, None)
+
+
+class Offloader:
+    """The gradients of one optimizer share this, and may outlive the optimizer with it."""
+
+    def __init__(
+        self,
+        background: _core.Background,
+        engine: _core.Engine,
+        store: Store,
+        sum_dtype: torch.dtype,
+        noise_key: Callable[[Tensor | None, int], int | None],
+    ) -> None:
+        self.background, self.engine, self._store = background, engine, store
+        self.sum_dtype = sum_dtype
+        # It is given a parameter and the number of a micro-batch.
+        self._noise_key = noise_key
+        self._inboxes: weakref.WeakSet[Inbox] = weakref.WeakSet()
+        self._has_stepped = self._was_asked_for_a_norm = False
+        # These rule out an early start, which would have used up the gradient.
+        self.was_read = self.was_multiplied = self.was_rescaled = False
+
+    def inbox_for(self, param: Tensor) -> Inbox:
+        self._inboxes.add(inbox := Inbox(param))
+        return inbox
+
+    @property
+    def takes_sums(self) -> bool:
+        """Sums of squares are taken until a step has shown that nobody needs them."""
+        return self._was_asked_for_a_norm or not self._has_stepped
+
+    def noise_key(self, inbox: Inbox, micro_batch: int) -> int | None:
+        """Returns None where a sum is not rounded stochastically."""
+        return (
+            None if self.sum_dtype == torch.float32 else self._noise_key(inbox.param(), micro_batch)
+        )
+
+    def note_norm(self) -> None:
+        self._was_asked_for_a_norm = True
+
+    def note_read(self) -> None:
+        self.was_read = True
+
+    def note_factor(self, factor: float) -> None:
+        self.was_multiplied = True
+        self.was_rescaled |= factor != 1.0
+
+    def note_step(self) -> None:
+        self._has_stepped = True
+
+    def host_tensor(self, inbox: Inbox, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns unused memory with the layout of `like`, or raises MemoryError.
+
+        The address space for all parameters is reserved together, so that they share mappings.
+        """
+        if inbox.lacks_reserve(dtype):
+            lacking = {i: i.param() for i in list(self._inboxes) if i.lacks_reserve(dtype)}
+            arrays = {i: Array("grad", p, dtype) for i, p in lacking.items() if p is not None}
+            reserved = self._store.allocate(list(arrays.values()), zeroed=False, checked=False)
+            for other, tensor in zip(arrays, reserved, strict=True):
+                other.reserve(tensor)
+        found = inbox.take_reserve(dtype)
+        if (
+            found is None
+            or found.shape != like.shape
+            or not layouts.has_strides(found, like.stride())
+        ):
+            return self._store.allocate([Array("grad", like, dtype)], zeroed=False)[0]
+        memory.check(found.nbytes, {}, alone=True)
+        return found

@@ -1,0 +1,75 @@
+"""The private names of torch that a tensor subclass without memory of its own needs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+_Subclass = TypeVar("_Subclass", bound=Tensor)
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+map_only: Callable[..., Any] = _pytree.tree_map_only
+leaves = _pytree.tree_leaves
+
+
+class Geometry(NamedTuple):
+    """These are the arguments of `as_strided`."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+
+def without_memory(
+    kind: type[_Subclass], geometry: Geometry, dtype: torch.dtype, device: torch.device
+) -> _Subclass:
+    tensor = Tensor._make_wrapper_subclass(kind, *geometry, dtype=dtype, device=device)
+    # An extension that asks for its address gets an error, and not a null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+class Operator(NamedTuple):
+    """What an operator's schema says that it does to its arguments."""
+
+    # This is the name without its namespace, its overload and the prefix of a foreach operator.
+    name: str
+    argument_names: tuple[str, ...]
+    written: frozenset[str]
+    returns_views: bool
+    changes_metadata: bool
+    # A foreach operator does the same to each element of its lists.
+    is_elementwise_foreach: bool
+    is_collective: bool
+
+
+@functools.cache
+def operator(func: Any) -> Operator:
+    schema = func._schema
+    namespace, _, name = schema.name.partition("::")
+    names = tuple(argument.name for argument in schema.arguments)
+    written = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
+    return Operator(
+        name.removeprefix("_foreach_"),
+        names,
+        # The schemas of torch.distributed's own collectives do not mark what they write.
+        frozenset(names if namespace == "c10d" else written),
+        any(r.alias_info is not None and not r.alias_info.is_write for r in schema.returns),
+        torch.Tag.inplace_view in func.tags,
+        # Some of these take one tensor that has a number for each element of the lists.
+        name.startswith("_foreach_")
+        and not (name.startswith("_foreach_addc") and func._overloadname == "Tensor"),
+        "c10d" in namespace,
+    )
+
+
+def wait_for_collective(result: Any) -> None:
+    """Orders the current stream after the collective that has returned `result`."""
+    for leaf in leaves(result):
+        if isinstance(leaf, torch.ScriptObject):
+            torch.distributed.Work.unbox(leaf).wait()
+        elif isinstance(leaf, Tensor):
+            torch.ops._c10d_functional.wait_tensor(leaf)

@@ -1,0 +1,157 @@
+"""An early start is right, or else it says so."""
+
+import collections
+
+import pytest
+import torch
+from torch import nn
+
+import hostadam
+from overlapped import Pair, batches
+from twins import assert_same_bits, snapshot
+
+EARLY = {"micro_batches": 1}
+
+
+def begun(move=lambda m: m):
+    pair = Pair(move, overlap=EARLY)
+    pair.train(batches(2))
+    pair.backward(1)
+    return pair
+
+
+def test_it_changes_the_state_and_not_the_weight(move):
+    pair = Pair(move, overlap=EARLY)
+    pair.train(batches(2))
+    before, moment = snapshot(pair.ours), pair.ours.state[pair.model.gain]["exp_avg"]
+    pair.backward(1)
+    assert_same_bits([p.detach().cpu() for p in pair.model.parameters()], before["weights"])
+    assert not torch.equal(moment, before["state"][0]["exp_avg"])
+
+
+def test_the_norm_can_still_be_logged(move):
+    pair = begun(move)
+    pair.plain_backward(1)
+    norms = (
+        nn.utils.clip_grad_norm_(m.parameters(), torch.inf) for m in (pair.model, pair.plain_model)
+    )
+    torch.testing.assert_close(*norms)
+    pair.train([[]])
+    pair.check()
+
+
+def entry(pair):
+    return pair.ours.state[pair.model.gain]
+
+
+MISUSES = {
+    "zero_grad": (lambda pair: pair.ours.zero_grad(), "came before step"),
+    "zeroing": (lambda pair: pair.model.zero_grad(False), "uses the gradient up"),
+    "backward": (lambda pair: pair.backward(2), "uses the gradient up"),
+    "reading": (lambda pair: pair.model.gain.grad.abs(), "uses the gradient up"),
+    "scaling": (lambda pair: pair.model.gain.grad.mul_(2), "uses the gradient up"),
+    "state_dict": (lambda pair: pair.ours.state_dict(), "state was read"),
+    "a moment": (lambda pair: entry(pair)["exp_avg"].data.zero_(), "state was used"),
+    "its like": (lambda pair: torch.zeros_like(entry(pair)["exp_avg"]), "state was used"),
+    "turning off": (lambda pair: pair.ours.overlap(None), "turned off"),
+}
+
+
+@pytest.mark.parametrize("name", MISUSES)
+def test_it_cannot_be_taken_back_but_can_be_finished(name):
+    pair = begun()
+    misuse, message = MISUSES[name]
+    with pytest.raises(RuntimeError, match=message):
+        misuse(pair)
+    pair.ours.step()
+    pair.plain_backward(1)
+    pair.plain.step()
+    pair.check()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda pair: pair.model.zero_grad(),
+        lambda pair: setattr(pair.model.gain.grad, "data", torch.ones(())),
+        lambda pair: pair.ours.param_groups[0].update(lr=1.0),
+        lambda pair: pair.model.gain.detach().add_(1),
+        lambda pair: pair.model.shared.weight.data[3, 5].add_(1e-3),
+        lambda pair: setattr(pair.model.gain, "data", torch.tensor(5.0)),
+        lambda pair: setattr(pair.ours, "max_grad_norm", 1.0),
+        lambda pair: entry(pair).update(exp_avg=torch.zeros(())),
+        lambda pair: entry(pair)["step"].data.zero_(),
+        lambda pair: pair.ours.state.clear(),
+    ],
+)
+def test_step_refuses_what_has_changed_since(change):
+    pair = begun()
+    change(pair)
+    with pytest.raises(RuntimeError, match="micro_batches"):
+        pair.ours.step()
+    pair.ours.load_state_dict(pair.plain.state_dict())
+    pair.model.load_state_dict(pair.plain_model.state_dict())
+    pair.model.zero_grad()
+    pair.ours.max_grad_norm = None
+    pair.train(batches(3))
+    pair.check()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "write",
+    [
+        torch.Tensor.neg_,
+        lambda w: w.mul_(2),
+        lambda w: w.copy_(w.flip(0)),
+        lambda w: w[-1, -1].neg_(),
+    ],
+)
+def test_the_checksum_of_a_large_weight_sees_a_write_through_data(move, dtype, write):
+    model = move(nn.Linear(512, 512, bias=False).to(dtype))
+    optimizer = hostadam.AdamW(model.parameters())
+    optimizer.overlap(model, **EARLY)
+    for _ in range(2):
+        optimizer.step()
+        optimizer.zero_grad()
+        model.weight.sum().backward()
+    write(model.weight.data)
+    with pytest.raises(RuntimeError, match="a weight was changed"):
+        optimizer.step()
+
+
+def test_a_weight_that_is_changed_and_restored_after_backward_does_no_harm(move):
+    pair = begun(move)
+    for param in pair.model.parameters():
+        param.data.neg_()
+    pair.model(0)
+    for param in pair.model.parameters():
+        param.data.neg_()
+    pair.plain_backward(1)
+    pair.train([[]])
+    pair.check()
+
+
+def test_it_follows_state_that_was_replaced_between_steps():
+    def replace(_, optimizer):
+        optimizer.zero_grad()
+        halved = {
+            p: {k: v * (1 if k == "step" else 0.5) for k, v in s.items()}
+            for p, s in optimizer.state.items()
+        }
+        optimizer.state = collections.defaultdict(dict, halved)
+
+    pair = Pair(lambda m: m, overlap=EARLY)
+    pair.train(batches(4), replace)
+    pair.check()
+    assert pair.ours.stats()["overlap"]["early_updates"] > 0
+
+
+def test_a_loop_that_clips_gets_ordinary_overlap():
+    pair = Pair(lambda m: m, overlap=EARLY)
+    for seed in range(3):
+        pair.backward(seed)
+        nn.utils.clip_grad_norm_(pair.model.parameters(), 1e-3 if seed else 1e3)
+        pair.ours.step()
+        pair.ours.zero_grad()
+    assert pair.ours.stats()["overlap"]["early_updates"] == 0
