@@ -49,6 +49,7 @@ class Adam(torch.optim.Adam):
         overlap: moves gradients to the host during backward, and hides the update behind the next
             forward. The loop needs no change. See docs/overlap.md.
         accumulation_dtype: how overlap keeps the sum of micro-batches: "float32" or "bfloat16".
+        gpu_state_bytes: how much of each GPU may hold state, as a number or a size such as "20GiB".
     """
 
     _keeps_decay_mode = False
@@ -76,6 +77,7 @@ class Adam(torch.optim.Adam):
         grad_norm_group: Any = None,
         overlap: bool = False,
         accumulation_dtype: str | torch.dtype = "float32",
+        gpu_state_bytes: int | str = 0,
     ) -> None:
         defaults: dict[str, Any] = {
             "lr": lr,
@@ -91,7 +93,9 @@ class Adam(torch.optim.Adam):
             "decoupled_weight_decay": decoupled_weight_decay,
             **_options.unless_default(state_dtype=state_dtype, weight_bits=weight_bits, seed=seed),
         }
-        self._runner = Runner(num_threads, max_grad_norm, grad_norm_group, accumulation_dtype)
+        self._runner = Runner(
+            num_threads, max_grad_norm, grad_norm_group, accumulation_dtype, gpu_state_bytes
+        )
         Optimizer.__init__(self, params, _options.normalized(defaults))
         self._register(_options.flag("overlap", overlap))
 
@@ -209,6 +213,7 @@ class Adam(torch.optim.Adam):
         host_bytes.update(gradients=executor.gradient_bytes, staging=engine.staging_bytes)
         return {
             "host_bytes": {**host_bytes, "total": sum(host_bytes.values())},
+            "gpu_state_bytes": self._runner.gpu_state.nbytes(self.state),
             "last_step_seconds": self._runner.times.report(),
             "overlap": overlap,
             "threads": engine.num_threads,
@@ -263,7 +268,16 @@ class Adam(torch.optim.Adam):
         """As in torch, the tensors have the live state's memory, and are not copies."""
         with self._runner.exclusive(self.state):
             self._check_savable()
-            state_dict: dict[str, Any] = super().state_dict()
+            runner, live = self._runner, self.state
+            if runner.gpu_state:
+                converted = runner.gpu_state.with_the_groups_keys(
+                    live, runner.store, runner.profile
+                )
+                self.state = defaultdict(dict, converted)
+            try:
+                state_dict: dict[str, Any] = super().state_dict()
+            finally:
+                self.state = live
             if isinstance(state_dict.get("state"), dict):
                 state_dict["state"] = checkpoint.exported(state_dict["state"])
         checkpoint.mark(state_dict.get("param_groups", []), self.param_groups)
@@ -325,7 +339,10 @@ class Adam(torch.optim.Adam):
         if saved_settings is not None:
             self._runner = Runner.from_settings(saved_settings)
             self._register(saved_settings["overlap"])
-            if self.state:
+            if self._runner.gpu_state.budget:
+                saved, self.state = Optimizer.state_dict(self), defaultdict(dict)
+                self.load_state_dict(saved)
+            elif self.state:
                 loading.move_into_pool(
                     self.param_groups, self.state, self._runner.store, self._runner.profile
                 )
@@ -358,6 +375,7 @@ class AdamW(Adam, torch.optim.AdamW):
         grad_norm_group: Any = None,
         overlap: bool = False,
         accumulation_dtype: str | torch.dtype = "float32",
+        gpu_state_bytes: int | str = 0,
     ) -> None:
         super().__init__(
             params,
@@ -380,4 +398,5 @@ class AdamW(Adam, torch.optim.AdamW):
             grad_norm_group=grad_norm_group,
             overlap=overlap,
             accumulation_dtype=accumulation_dtype,
+            gpu_state_bytes=gpu_state_bytes,
         )

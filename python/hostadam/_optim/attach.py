@@ -14,7 +14,6 @@ from hostadam._optim.registry import on_each_optimizer
 from hostadam._overlap.pieces import BackgroundPieces
 from hostadam._overlap.settings import BYTES_IN_FLIGHT
 from hostadam._state import schema
-from hostadam._state.conversion import Wanted
 from hostadam._state.loading import private_dicts
 from hostadam._state.profile import Profile
 from hostadam._step.request import Piece, Pieces, StepRequest
@@ -70,20 +69,7 @@ def zeros(optimizer: Adam, numel: int, dtype: torch.dtype) -> Tensor:
 def create_state(optimizer: Adam) -> None:
     """Gives a new optimizer the state that a load can fill. torch would step on zero gradients,
     which it allocates on the GPU beside its copy of the weights."""
-    runner = optimizer._runner
-    with runner.exclusive(optimizer.state):
-        if optimizer.state:
-            return
-        wanted = [
-            Wanted(param, {}, group["amsgrad"], _options.Precision.of(group))
-            for group in optimizer.param_groups
-            for param in group["params"]
-            if param.requires_grad
-        ]
-        for one in wanted:
-            schema.check_suits(one.param, one.precision)
-        states = runner.store.prepare(wanted, runner.profile)
-        optimizer.state.update(zip((one.param for one in wanted), states, strict=True))
+    optimizer._runner.create_state(optimizer.param_groups, optimizer.state)
 
 
 def adopt(optimizer: Any, kind: type[Adam], **options: Any) -> None:

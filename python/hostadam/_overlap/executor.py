@@ -41,7 +41,7 @@ def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
 
 class Overlap(Executor):
     def __init__(self, runner: Runner, settings: Settings) -> None:
-        super().__init__(runner.engine, runner.latch)
+        super().__init__(runner.engine, runner.latch, runner.gpu_state)
         self.settings = settings
         self._runner = weakref.proxy(runner)
         self._background = _core.Background(
@@ -164,7 +164,26 @@ class Overlap(Executor):
             self.check_between_steps("max_grad_norm was set")
         self._guard.wait_and_disarm()
         self._early.check(groups, state, gradient_of)
-        return FullPlan(groups, state, False, self._readable)
+        if self._gpu_state.budget:
+            self._keep_gradients_beside_their_state()
+        return FullPlan(groups, state, False, self._readable, self._gpu_state)
+
+    def _keep_gradients_beside_their_state(self) -> None:
+        """A gradient comes back if it left before its state was chosen for the GPU."""
+        for key, hooks in self._hooks.items():
+            param = self._params[key]
+            hooks.keep_on_device(stays := param in self._gpu_state)
+            if stays and type(part := shards.local(param.grad)) is OffloadedGradient:
+                param.grad = shards.sharded_like(param, part.as_ordinary())
+
+    def _arrival_rank(self, param: Tensor) -> int:
+        """A forward first uses the parameter whose gradient came last."""
+        hooks = self._hooks.get(id(param))
+        return 0 if hooks is None else -hooks.last_arrival
+
+    def forward_rank(self, param: Tensor) -> float:
+        # Replicas must all make the same choice, even if they have used different parameters.
+        return 0 if replicas.is_replicated(param) else self._arrival_rank(param)
 
     def _readable(self, grad: Tensor) -> Any:
         """Returns what the kernel is to read for this gradient."""
@@ -226,12 +245,9 @@ class Overlap(Executor):
         return any(map(shards.is_fsdp1, params))
 
     def _order(self, params: list[Tensor]) -> list[int]:
-        """A forward first uses the parameter whose gradient came last."""
         order = list(range(len(params)))
         if not self._shares_weights:
-            found = map(self._hooks.get, map(id, params))
-            keys = [-hooks.last_arrival if hooks else 0 for hooks in found]
-            order.sort(key=keys.__getitem__)
+            order.sort(key=list(map(self._arrival_rank, params)).__getitem__)
         return order
 
     def abandon_step(self) -> None:

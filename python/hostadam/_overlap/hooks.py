@@ -42,12 +42,17 @@ class ParameterHooks:
         self.inbox = None if offloader is None else offloader.inbox_for(param)
         self._offloader, self._start_early = offloader, start_early
         self._param = weakref.ref(param)
-        self._had_a_gradient = False
+        self._had_a_gradient = self._keeps_on_device = False
         self._checked: tuple[Any, ...] = ()
         self._strides: tuple[int, ...] | None = None
         self._handles = [param.register_post_accumulate_grad_hook(self)]
         if offloader is not None:
             self._handles.append(param.register_hook(self._before_accumulating))
+
+    def keep_on_device(self, keeps: bool) -> None:
+        if keeps and not self._keeps_on_device and self.inbox is not None:
+            self.inbox.release()
+        self._keeps_on_device = keeps
 
     def remove(self) -> None:
         while self._handles:
@@ -60,7 +65,8 @@ class ParameterHooks:
 
     def __call__(self, param: Tensor) -> None:
         self.last_arrival = next(_clock)
-        if self._offloader is None or self.inbox is None or replicas.is_replicated(param):
+        stays = self._keeps_on_device or replicas.is_replicated(param)
+        if stays or self._offloader is None or self.inbox is None:
             return
         if self._had_a_gradient and not _reclaim_gradient(param):
             return

@@ -43,6 +43,9 @@ class Inbox:
     def lend(self, tensor: Tensor, holder: object) -> None:
         self._tensor, self._holder = tensor, weakref.ref(holder)
 
+    def release(self) -> None:
+        self._tensor = None
+
     def lacks_reserve(self, dtype: torch.dtype) -> bool:
         return dtype not in self._untouched
 

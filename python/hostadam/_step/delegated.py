@@ -1,6 +1,5 @@
 """torch's own update, for the parameters that the kernel cannot take."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -32,26 +31,39 @@ class Delegated(NamedTuple):
                 raise ValueError(f"its gradient has {name} {theirs}, not {ours}")
 
     def update(self, state: State, grad_multiplier: float) -> None:
-        options = self.options
-        steps = _options.number("step", state["step"])
-        # After infinitely many steps, both bias corrections are 1.
-        counted = steps if options.bias_correction else math.inf
-        adam(
-            [self.param],
-            [self.grad if grad_multiplier == 1.0 else self.grad * grad_multiplier],
-            [state["exp_avg"]],
-            [state["exp_avg_sq"]],
-            [state["max_exp_avg_sq"]] if self.amsgrad else [],
-            [torch.tensor(counted, dtype=torch.float64, device="cpu")],
-            foreach=False,
-            has_complex=self.param.is_complex(),
-            decoupled_weight_decay=options.decoupled_weight_decay,
-            amsgrad=self.amsgrad,
-            beta1=options.beta1,
-            beta2=options.beta2,
-            lr=options.lr,
-            weight_decay=options.weight_decay,
-            eps=options.eps,
-            maximize=options.maximize,
-        )
-        state["step"] = entries.counter(steps + 1, isinstance(state["step"], int), self.param)
+        grad = self.grad if grad_multiplier == 1.0 else self.grad * grad_multiplier
+        torchs_update(self.param, grad, state, self.options, self.amsgrad, fused=False)
+        count_step(state, self.param)
+
+
+def torchs_update(
+    weight: Tensor, grad: Tensor, state: State, options: _core.Options, amsgrad: bool, fused: bool
+) -> None:
+    """Updates the weight and the moments, and leaves `step` as it is."""
+    # After so many steps, both bias corrections are 1.
+    steps = _options.number("step", state["step"]) if options.bias_correction else 1e30
+    dtype, device = (torch.float32, weight.device) if fused else (torch.float64, "cpu")
+    adam(
+        [weight],
+        [grad],
+        [state["exp_avg"]],
+        [state["exp_avg_sq"]],
+        [state["max_exp_avg_sq"]] if amsgrad else [],
+        [torch.full((), steps, dtype=dtype, device=device)],
+        foreach=False,
+        fused=fused,
+        has_complex=weight.is_complex(),
+        decoupled_weight_decay=options.decoupled_weight_decay,
+        amsgrad=amsgrad,
+        beta1=options.beta1,
+        beta2=options.beta2,
+        lr=options.lr,
+        weight_decay=options.weight_decay,
+        eps=options.eps,
+        maximize=options.maximize,
+    )
+
+
+def count_step(state: State, param: Tensor) -> None:
+    steps = _options.number("step", state["step"])
+    state["step"] = entries.counter(steps + 1, isinstance(state["step"], int), param)

@@ -8,6 +8,7 @@ from torch import Tensor
 from hostadam import _core
 from hostadam._options import Group
 from hostadam._step.failure import FailureLatch
+from hostadam._step.gpu_state import GpuState
 from hostadam._step.plan import FullPlan, Plan, States, ready_plan
 from hostadam._step.request import CopyCallbacks, Pieces, StepRequest
 from hostadam._step.stats import NativeSeconds
@@ -20,8 +21,11 @@ class Executor:
     A subclass that works in the background overrides the methods that do nothing here.
     """
 
-    def __init__(self, engine: _core.Engine, latch: FailureLatch) -> None:
+    def __init__(
+        self, engine: _core.Engine, latch: FailureLatch, gpu_state: GpuState | None = None
+    ) -> None:
         self._engine, self._latch = engine, latch
+        self._gpu_state = GpuState(0) if gpu_state is None else gpu_state
 
     @property
     def is_closed(self) -> bool:
@@ -44,6 +48,10 @@ class Executor:
     def follow_groups(self) -> None:
         """Takes notice of a change among the parameters of the optimizer's groups."""
 
+    def forward_rank(self, param: Tensor) -> float:
+        """Returns a lower number for a parameter that a forward needs sooner, if that is known."""
+        return 0
+
     def wait(self) -> None:
         """Returns when no work is left in the background."""
 
@@ -58,11 +66,12 @@ class Executor:
 
     def plan(self, groups: list[Group], state: States, request: StepRequest) -> Plan:
         """Checks every tensor of a step, and writes nothing."""
-        if request.weight_copy is None and (ready := ready_plan(groups, state)):
+        is_usual = request.weight_copy is None and not self._gpu_state.budget
+        if is_usual and (ready := ready_plan(groups, state)):
             return ready
         with torch.no_grad():
             # A copy of a gradient that another optimizer has offloaded is an ordinary tensor.
-            plan = FullPlan(groups, state, True, Tensor.clone)
+            plan = FullPlan(groups, state, True, Tensor.clone, self._gpu_state)
         if request.weight_copy is not None:
             plan.check_copyable()
         return plan
@@ -93,6 +102,7 @@ class Executor:
         for weight, contiguous in plan.copied_weights:
             weight.data.copy_(contiguous)
         for delegated, state in plan.delegated:
+            private.increment_versions([delegated.param])
             delegated.update(state, multiplier)
         self._latch.end_writes()
 

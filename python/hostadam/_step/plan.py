@@ -17,6 +17,8 @@ from hostadam._state.profile import Profile
 from hostadam._state.store import Store
 from hostadam._step.delegated import Delegated
 from hostadam._step.failure import FailureLatch
+from hostadam._step.gpu_state import GpuState
+from hostadam._step.gpu_update import OnGpu
 from hostadam._torch import layouts, shards
 
 States = MutableMapping[Tensor, Any]
@@ -169,7 +171,12 @@ class FullPlan:
     """Most tensors go straight into the batch. Python looks only at those that it leaves out."""
 
     def __init__(
-        self, groups: list[Group], state: States, takes_strided: bool, read_gradient: ReadGradient
+        self,
+        groups: list[Group],
+        state: States,
+        takes_strided: bool,
+        read_gradient: ReadGradient,
+        gpu_state: GpuState,
     ) -> None:
         self._state, self._takes_strided = state, takes_strided
         self._groups = [_GroupPlan(index, group) for index, group in enumerate(groups)]
@@ -182,18 +189,24 @@ class FullPlan:
         # These are new, or have a layout or a state that the kernel cannot take as it is.
         self._unready: list[tuple[_GroupPlan, int]] = []
         self._delegated: list[tuple[_GroupPlan, int, Delegated]] = []
+        self._on_gpus: list[tuple[_GroupPlan, int]] = []
+        # These are the updates that torch does, each with the state that it writes.
+        self.delegated: list[tuple[Delegated | OnGpu, schema.State]] = []
         for group, i in self._collect():
-            if (delegated := group.check(i)) is None:
-                self._unready.append((group, i))
-            else:
+            if (delegated := group.check(i)) is not None:
                 self._delegated.append((group, i, delegated))
-        self.delegated: list[tuple[Delegated, schema.State]] = []
+            elif (param := group.params[i]) in gpu_state:
+                self._on_gpus.append((group, i))
+                update = gpu_state.update_for(param, group.grads[i], *group.settings[:2])
+                self.delegated.append((update, group.states[i]))
+            else:
+                self._unready.append((group, i))
         # Each pair has a non-contiguous weight, and the copy of it that the kernel updates.
         self.copied_weights: list[tuple[Tensor, Tensor]] = []
 
     @property
     def needs_preparing(self) -> bool:
-        return bool(self._unready or self._delegated)
+        return bool(self._unready or self._delegated or self._on_gpus)
 
     @property
     def has_unready_tensors(self) -> bool:
@@ -247,8 +260,9 @@ class FullPlan:
             group.install(i, state, self._state)
         latch.end_writes()
 
-        for group, i, delegated in reversed(self._delegated):
-            self.delegated.insert(0, (delegated, group.states[i]))
+        self.delegated += [(delegated, group.states[i]) for group, i, delegated in self._delegated]
+        others = [*self._on_gpus, *((group, i) for group, i, _ in self._delegated)]
+        for group, i in sorted(others, key=lambda place: -place[1]):
             group.remove(i)
         for group, i in self._collect() if self._unready else ():
             raise group.error(i, "its memory or that of its state cannot be read through DLPack")

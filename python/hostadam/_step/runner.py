@@ -19,14 +19,16 @@ import torch
 from hostadam import _core, _options
 from hostadam._host import cores, memory
 from hostadam._options import Group
-from hostadam._state import pool
-from hostadam._state.checkpoint import Checkpoint
+from hostadam._state import pool, schema
+from hostadam._state.checkpoint import Checkpoint, SavedEntry
+from hostadam._state.conversion import Wanted
 from hostadam._state.loading import Load
 from hostadam._state.profile import Profile
 from hostadam._state.store import Store
 from hostadam._step import clipping, norm_groups, stats
 from hostadam._step.executors import Executor
 from hostadam._step.failure import FailureLatch
+from hostadam._step.gpu_state import GpuState
 from hostadam._step.plan import FullPlan, Plan, States
 from hostadam._step.request import StepRequest
 from hostadam._step.stats import StepTimes
@@ -46,9 +48,15 @@ class Runner:
     """
 
     def __init__(
-        self, num_threads: Any, max_grad_norm: Any, grad_norm_group: Any, accumulation_dtype: Any
+        self,
+        num_threads: Any,
+        max_grad_norm: Any,
+        grad_norm_group: Any,
+        accumulation_dtype: Any,
+        gpu_state_bytes: Any,
     ) -> None:
         self.accumulation_dtype = _options.accumulation_dtype(accumulation_dtype)
+        self.gpu_state = GpuState(gpu_state_bytes)
         self.num_threads = _options.positive_integer(num_threads, "num_threads")
         self.profile = Profile()
         self.set_max_grad_norm(max_grad_norm)
@@ -78,13 +86,18 @@ class Runner:
             "grad_norm_group": norm_groups.described(self.grad_norm_group),
             "profile": self.profile._asdict(),
             "accumulation_dtype": self.accumulation_dtype,
+            "gpu_state_bytes": self.gpu_state.budget,
             "overlap": self.overlaps_optionally,
         }
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "Runner":
         self = cls(
-            settings["num_threads"], settings["max_grad_norm"], None, settings["accumulation_dtype"]
+            settings["num_threads"],
+            settings["max_grad_norm"],
+            None,
+            settings["accumulation_dtype"],
+            settings["gpu_state_bytes"],
         )
         self.grad_norm_group = settings["grad_norm_group"]
         self.grad_norm = settings["grad_norm"]
@@ -122,6 +135,8 @@ class Runner:
     def _check_profile(self, profile: Profile, groups: list[Group]) -> None:
         if self.max_grad_norm is not None:
             profile.check("max_grad_norm")
+        if self.gpu_state.budget:
+            profile.check("gpu_state_bytes")
         for group in groups:
             profile.check_group(group)
 
@@ -147,7 +162,7 @@ class Runner:
     @property
     def executor(self) -> Executor:
         if self._executor is None or self._executor.is_closed:
-            self._executor = Executor(self.engine, self.latch)
+            self._executor = Executor(self.engine, self.latch, self.gpu_state)
         return self._executor
 
     def replace_executor(self, make: Callable[[], Executor] | None) -> None:
@@ -191,6 +206,8 @@ class Runner:
             if self.profile.refusals:
                 self._check_profile(self.profile, groups)
             self.latch.check()
+            if self.gpu_state.budget:
+                self._arrange(groups, state)
             plan = executor.plan(groups, state, request)
 
             self.grad_norm, norm_seconds, calls = None, 0.0, []
@@ -208,6 +225,11 @@ class Runner:
             self.times = StepTimes(time.perf_counter() - start, norm_seconds, calls)
         for message in self.engine.take_warnings():
             warnings.warn(f"hostadam: {message}", RuntimeWarning, stacklevel=1)
+
+    @torch.no_grad()
+    def _arrange(self, groups: list[Group], state: States) -> None:
+        self.executor.wait()
+        self.gpu_state.arrange(groups, state, self.store, self.profile, self.executor.forward_rank)
 
     def _apply(self, executor: Executor, plan: Plan, request: StepRequest) -> stats.NativeSeconds:
         if plan.needs_preparing:
@@ -263,13 +285,33 @@ class Runner:
                 stacklevel=1,
             )
 
+    def create_state(self, groups: list[Group], state: States) -> None:
+        """Gives each parameter that is trained a state of zeros, unless there is state already."""
+        with self.exclusive(state):
+            if state:
+                return
+            trained = [(p, group) for group in groups for p in group["params"] if p.requires_grad]
+            for param, group in trained:
+                schema.check_suits(param, _options.Precision.of(group))
+            empty = Checkpoint(groups, [SavedEntry(param, {}) for param, _ in trained], {})
+            _, for_gpus = self.gpu_state.take_from(empty, state)
+            on_gpus = {id(one.param) for one in for_gpus}
+            wanted = [
+                Wanted(param, {}, group["amsgrad"], _options.Precision.of(group))
+                for param, group in trained
+                if id(param) not in on_gpus
+            ]
+            states = self.store.prepare(wanted, self.profile)
+            state.update(zip((one.param for one in wanted), states, strict=True))
+            self.gpu_state.finish_load(for_gpus, groups, state, self.store, self.profile)
+
     def load(self, read: Callable[[], Checkpoint], groups: list[Group], state: States) -> None:
         """Replaces the groups' settings and the state in place."""
         with self.exclusive(state):
             # A failure is no obstacle here, since a load is the way to recover from one.
             with contextlib.suppress(_core.PartialStep):
                 self.executor.wait()
-            saved = read()
+            saved, for_gpus = self.gpu_state.take_from(read(), state)
             load = Load(saved, state, self.store, self.profile)
             self.executor.abandon_step()
             self.latch.set("loading a state dict was interrupted")
@@ -277,4 +319,5 @@ class Runner:
                 group.clear()
                 group.update(settings)
             load.finish(state)
+            self.gpu_state.finish_load(for_gpus, groups, state, self.store, self.profile)
             self.latch.reset()

@@ -17,7 +17,9 @@ CASES = [(0.05, False, False), (0.05, True, False), (0.0, True, True)]
 
 def assert_same_training(ours, plain):
     """The frameworks' own clipping rounds each gradient once more."""
-    torch.testing.assert_close(snapshot(ours), snapshot(plain), rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(
+        snapshot(ours), snapshot(plain), rtol=1e-3, atol=1e-5, check_device=False
+    )
 
 
 def summary(optimizer):
@@ -25,7 +27,7 @@ def summary(optimizer):
     return stats["host_bytes"]["gradients"], (stats["overlap"] or {}).get("early_updates", 0) > 0
 
 
-def train_with_transformers(folder, early, fails_at=None, **settings):
+def train_with_transformers(folder, early, fails_at=None, extras=(), **settings):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Watch(TrainerCallback):
@@ -49,7 +51,7 @@ def train_with_transformers(folder, early, fails_at=None, **settings):
         model,
         arguments,
         train_dataset=samples_for(None),
-        optimizer_cls_and_kwargs=(hostadam.AdamW, {}),
+        optimizer_cls_and_kwargs=(hostadam.AdamW, dict(extras)),
         callbacks=[watch],
     )
     if early is not None:
@@ -77,7 +79,15 @@ def test_transformers_retries_after_running_out_of_memory_in_a_backward(tmp_path
     assert_same_training(ours[0], plain[0])
 
 
-def task_class():
+@pytest.mark.gpu
+def test_transformers_with_some_state_on_the_gpu(tmp_path):
+    extras = {"gpu_state_bytes": "256KiB", "overlap": True}
+    plain, ours = (train_with_transformers(tmp_path, None, extras=e)[0] for e in ({}, extras))
+    assert_same_training(ours, plain)
+    assert min(ours.stats()["gpu_state_bytes"], ours.updated_elements) > 0
+
+
+def task_class(**extras):
     import lightning
 
     class Task(lightning.LightningModule):
@@ -93,7 +103,7 @@ def task_class():
             self.summary = summary(self.optimizers())
 
         def configure_optimizers(self):
-            return hostadam.AdamW(self.parameters(), lr=0.01, eps=1e-4)
+            return hostadam.AdamW(self.parameters(), lr=0.01, eps=1e-4, **extras)
 
     return Task
 
@@ -134,6 +144,14 @@ def test_a_lightning_module_that_clips_in_its_own_way_and_only_later(caplog):
 
     assert_same_training(fit(Task(), True), fit(Task(), None))
     assert "because of Task.configure_gradient_clipping" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+def test_lightning_with_some_state_on_the_gpu():
+    ours = fit(task_class(gpu_state_bytes="40KiB")(), False, gradient_clip_val=0.05)
+    assert_same_training(ours, fit(task_class()(), None, gradient_clip_val=0.05))
+    assert min(ours.stats()["gpu_state_bytes"], ours.updated_elements) > 0
 
 
 @pytest.mark.parametrize("name", ["Accelerator", "Accelerator, prepared", "Fabric"])

@@ -13,7 +13,7 @@ LAYERS = ["_core", "_host", "_torch", "_options", "_state", "_step", "_overlap",
 LAYERS += ["_frameworks", "_cli"]
 # Framework code and commands reach the state, the step and overlap only through `attach`.
 BEHIND_THE_DOOR = {"_state", "_step", "_overlap"}
-OPEN_TO_ALL = {"_state.schema"}
+OPEN_TO_ALL = {"_state.gpu_budget", "_state.schema"}
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
