@@ -5,7 +5,6 @@ import importlib
 import torch
 
 from hostadam import _options
-from hostadam._frameworks import imports
 from hostadam._frameworks.deepspeed import takeover
 
 __all__ = ["disable", "enable"]
@@ -36,7 +35,6 @@ def enable(
         "overlap": _options.flag("overlap", overlap),
     }
     importlib.import_module("deepspeed")
-    imports.catch_up()
     takeover.enable(**options)
 
 

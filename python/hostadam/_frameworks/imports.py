@@ -52,21 +52,28 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._inner
         self._inner.exec_module(module)
-        for action in _watcher.waiting.pop(module.__name__, ()):
-            action(module)
-        catch_up()
+        _act_on(module.__name__, module)
 
 
 _watcher = _Watcher()
 
 
-def catch_up() -> None:
-    """Acts on modules that were still being imported when they were asked for."""
-    for name in list(_watcher.waiting):
-        module = sys.modules.get(name)
-        if module is not None and not getattr(module.__spec__, "_initializing", False):
-            for action in _watcher.waiting.pop(name, ()):
-                action(module)
+def _act_on(name: str, module: ModuleType) -> None:
+    for action in _watcher.waiting.pop(name, ()):
+        action(module)
+
+
+def _watch_the_end_of(spec: Any) -> None:
+    """This import is past the finders. At its end, Python clears a flag on the module's spec."""
+
+    class Watched(type(spec)):  # type: ignore[misc]
+        def __setattr__(self, key: str, value: Any) -> None:
+            super().__setattr__(key, value)
+            # An import that has failed has removed its module.
+            if key == "_initializing" and not value and self.name in sys.modules:
+                _act_on(self.name, sys.modules[self.name])
+
+    spec.__class__ = Watched
 
 
 def when_imported(name: str, action: Action) -> None:
@@ -74,4 +81,9 @@ def when_imported(name: str, action: Action) -> None:
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
     _watcher.waiting.setdefault(name, []).append(action)
-    catch_up()
+    if (module := sys.modules.get(name)) is None:
+        return
+    if getattr(module.__spec__, "_initializing", False):
+        _watch_the_end_of(module.__spec__)
+    else:
+        _act_on(name, module)

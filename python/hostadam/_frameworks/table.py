@@ -120,7 +120,6 @@ def extends(
 def apply(when: When) -> None:
     """Applies the rows that have waited for this moment, and reports each patch that is missing."""
     _reached.add(when)
-    imports.catch_up()
     for patch in PATCHES:
         if patch.when in _reached:
             patch.schedule()

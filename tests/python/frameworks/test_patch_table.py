@@ -54,6 +54,19 @@ def test_a_missing_target_breaks_no_import_and_is_reported_once(monkeypatch, tmp
     ]
 
 
+def test_a_module_is_patched_even_if_it_is_the_one_that_brings_in_hostadam(monkeypatch, tmp_path):
+    """Under `hostadam run`, that is whichever module is the first to import torch."""
+    (tmp_path / "early_framework.py").write_text(
+        "from hostadam._frameworks import table\n"
+        "table.wraps(__name__, 'count', 'to count', table.When.IMPORT)(lambda count: count() + 1)\n"
+        "def count(): return 1\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(table, "PATCHES", [])
+    assert importlib.import_module("early_framework").count() == 2
+    del sys.modules["early_framework"]
+
+
 def test_a_temporary_wrapper_is_not_seen_by_other_threads():
     module, seen = types.SimpleNamespace(load=lambda: "original"), []
     with patching.wrapped(module, "load", lambda _: "wrapped"):
