@@ -115,8 +115,8 @@ def choose_under_deepspeed(
                 f"optim={_optim(trainer.args)} asks for hostadam, but the DeepSpeed config has "
                 f"the optimizer {block.get('type')!r}; remove one of the two"
             )
-        params = {**(takeover.options() or {}), **block.get("params", {})}
-        block.update(type=f"host{name}", params={**params, **_own_options(trainer.args)})
+        params = {**block.get("params", {}), **_own_options(trainer.args)}
+        block.update(type=f"host{name}", params=params)
     if deepspeed_config.get_value("zero_optimization.offload_optimizer.device", "none") == "none":
         return build(trainer, deepspeed_config, *args, **kwargs)
     # The engine decides, since some kinds of offload need DeepSpeed's own optimizer.
