@@ -130,14 +130,16 @@ def deepspeed_arguments(folder, offload=None, optimizer=None):
     return ["--deepspeed", str(path)]
 
 
-@pytest.mark.parametrize("way", ["fsdp", "zero", "zero-offload"])
-def test_the_takeover_of_a_sharded_job(folder, way):
+@pytest.mark.parametrize("way", ["ddp", "fsdp", "zero", "zero-offload"])
+def test_the_takeover_on_several_ranks(folder, way):
     """The job asks for bitsandbytes, and runs as with the AdamW that this stands for."""
-    arguments = ["--fsdp", "full_shard auto_wrap", "--fsdp_config", '{"version": 2}']
-    if way != "fsdp":
+    arguments = []
+    if way == "fsdp":
+        arguments = ["--fsdp", "full_shard auto_wrap", "--fsdp_config", '{"version": 2}']
+    elif way != "ddp":
         arguments = deepspeed_arguments(folder, {"device": "cpu"} if "offload" in way else None)
-    run = script(takeover={}, words=["--optim=paged_adamw_8bit"])
-    check(folder, run, script(), arguments, 1e-4)
+    run = script(takeover={"overlap": True}, words=["--optim=paged_adamw_8bit"])
+    check(folder, run, script(), arguments, 1e-4, dist.get_world_size() if way == "ddp" else 1)
 
 
 def test_our_name_applies_to_the_optimizer_of_deepspeeds_config(folder):

@@ -126,7 +126,7 @@ def test_the_takeover_continues_a_stock_run(folder, request, name):
     stock = fit(torch.optim.AdamW, setup, 6)
     fit(torch.optim.AdamW, setup, 3, save=folder)
     request.addfinalizer(hostadam.disable)
-    hostadam.enable()
+    hostadam.enable(overlap=True)
     ours = fit(torch.optim.AdamW, setup, 6, resume=folder)
     toys.assert_kernel_ran_on_shards(ours.bare_optimizer, PARAMETERS * (1 if shards else RANKS), 3)
     assert_near(ours.losses, stock.losses[3:], tolerance)

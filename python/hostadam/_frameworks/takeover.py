@@ -83,13 +83,14 @@ def _scaled(number: float, units: tuple[str, ...]) -> str:
 
 def announce(optimizer: Adam, replaced: str, given: Mapping[str, Any]) -> None:
     kind = next(k for k in type(optimizer).__mro__ if k.__module__.startswith("hostadam."))
-    elements, nbytes = attach.expected_size(optimizer)
     arguments = ", ".join(f"{name}={value}" for name, value in given.items())
-    scope = " on each rank, or less once sharded" if _rank_and_world_size()[1] > 1 else ""
+    elements, *sizes = attach.expected_size(optimizer)
+    least, most = (_scaled(nbytes, (" bytes", " kB", " MB", " GB")) for nbytes in sizes)
     report(
         f"took over {replaced} as hostadam.{kind.__name__}({arguments}); its "
-        f"{_scaled(elements, ('', 'K', 'M', 'B'))} parameters will take "
-        f"{_scaled(nbytes, (' bytes', ' kB', ' MB', ' GB'))} of host memory{scope}"
+        f"{_scaled(elements, ('', 'K', 'M', 'B'))} parameters will take {least} of host memory"
+        + f" ({most} with gradient accumulation)" * (most != least)
+        + " on each rank, or less once sharded" * (_rank_and_world_size()[1] > 1)
     )
     withdraw_notice()
 

@@ -2,7 +2,7 @@
 
 import functools
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from hostadam import _options
 from hostadam._optim import registry
 from hostadam._optim.adam import Adam
+from hostadam._optim.attach_overlap import is_overlapping
 from hostadam._optim.registry import on_each_optimizer
 from hostadam._overlap.pieces import BackgroundPieces
 from hostadam._overlap.settings import BYTES_IN_FLIGHT
@@ -112,9 +113,18 @@ def disown(optimizer: Any, kind: type, defaults: dict[str, Any]) -> None:
     del vars(optimizer)["_runner"]
 
 
-def expected_size(optimizer: Adam) -> tuple[int, int]:
-    """Returns how many elements this rank trains, and the host bytes that their state will take."""
-    elements, nbytes = 0, 0.0
+class Size(NamedTuple):
+    """The elements that a rank trains, and the host bytes that they will take."""
+
+    elements: int
+    nbytes: int
+    # Overlap may sum micro-batches in a wider dtype than that of one gradient.
+    nbytes_with_accumulation: int
+
+
+def expected_size(optimizer: Adam) -> Size:
+    elements, state, gradients, sums = 0, 0.0, 0, 0
+    is_wide = optimizer._runner.accumulation_dtype == "float32"
     for group in optimizer.param_groups:
         precision = _options.Precision.of(group)
         for param in (p for p in group["params"] if p.requires_grad):
@@ -124,5 +134,8 @@ def expected_size(optimizer: Adam) -> tuple[int, int]:
             if param.dtype in layouts.KERNEL_DTYPES and not shards.is_delegated(param):
                 state_dtype, weight_bits = schema.precision_for(param, precision)
                 width = schema.bytes_per_element(state_dtype, param.dtype, weight_bits)
-                nbytes += count * (width + torch.float32.itemsize * group["amsgrad"])
-    return elements, round(nbytes)
+                state += count * (width + torch.float32.itemsize * group["amsgrad"])
+                gradients += count * (param.dtype if is_wide else torch.bfloat16).itemsize
+                sums += count * (torch.float32 if is_wide else torch.bfloat16).itemsize
+    overlaps = is_overlapping(optimizer)
+    return Size(elements, round(state + overlaps * gradients), round(state + overlaps * sums))

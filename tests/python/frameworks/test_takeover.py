@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import pickle
+import re
 import sys
 
 import pytest
@@ -199,7 +200,7 @@ def test_a_hyperparameter_that_bitsandbytes_overrides_is_never_lost(monkeypatch,
         return train(optimizer), optimizer.state_dict()["param_groups"]
 
     expected = run()
-    hostadam.enable(state_dtype="int8")
+    hostadam.enable(state_dtype="int8", overlap=True)
     params, groups = run()
     assert_same_bits(params, expected[0])
     assert groups == expected[1]
@@ -226,6 +227,23 @@ def test_options_apply_and_the_line_gives_the_memory_that_is_then_taken(caplog):
     assert stats["host_bytes"]["total"] - stats["host_bytes"]["staging"] == 10_560_000
     assert (optimizer.param_groups[0]["seed"], optimizer.max_grad_norm) == (7, 0.5)
     assert stats["threads"] == 1
+
+
+@pytest.mark.parametrize(
+    ("accumulation_dtype", "sizes"), [("float32", ["12 MB", "14 MB"]), ("bfloat16", ["12 MB"])]
+)
+def test_overlap_applies_and_the_line_counts_its_gradients(caplog, accumulation_dtype, sizes):
+    hostadam.enable(overlap="true", accumulation_dtype=accumulation_dtype)
+    param = torch.ones(1000, 1000, dtype=torch.bfloat16, requires_grad=True)
+    optimizer = torch.optim.AdamW([param])
+    assert re.findall(r"\d+ MB", caplog.text) == sizes
+    for micro_batches, size in enumerate(sizes, 1):
+        for _ in range(micro_batches):
+            param.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        taken = optimizer.stats()["host_bytes"]
+        assert f"{(taken['total'] - taken['staging']) / 1e6:g} MB" == size
 
 
 def test_disable_affects_only_later_optimizers():

@@ -11,7 +11,7 @@ from front_ends import PARAMETERS, Run, execute, hostadam_run, write_config
 
 pytestmark = pytest.mark.frameworks
 
-FLAGS = ["--state-dtype", "int8"]
+FLAGS = ["--overlap", "--state-dtype", "int8"]
 # The first job is unedited, and the second has one changed line and `optim_args`.
 STOCK = {
     "sft": {"dtype": "bfloat16", "optim": "paged_adamw_8bit"},
