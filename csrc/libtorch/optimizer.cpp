@@ -39,6 +39,10 @@ Options kernel_options(const TorchOptions& options, std::uint64_t seed) {
   return result;
 }
 
+Precision precision_of(const Settings& settings) {
+  return {settings.state_dtype, settings.weight_bits};
+}
+
 std::string name_of(std::size_t group, std::size_t position) {
   return c10::str("parameter ", position, " of group ", group);
 }
@@ -147,7 +151,7 @@ at::Tensor BasicAdam<TorchOptions>::step(LossClosure closure) {
   const torch::NoGradGuard no_grad;
 
   std::vector<Item> items;
-  items.reserve(size());
+  items.reserve(state_.size());
   ska::flat_hash_set<const void*> seen;
   for (std::size_t g = 0; g < param_groups_.size(); ++g) {
     const auto& options = options_of<TorchOptions>(param_groups_[g]);
@@ -160,6 +164,7 @@ at::Tensor BasicAdam<TorchOptions>::step(LossClosure closure) {
       Item& item = items.emplace_back(params[i], g, i);
       item.update.options = kernel;
       item.update.spans.state_dtype = settings_.state_dtype;
+      item.update.spans.weight_bits = settings_.weight_bits;
       item.amsgrad = options.amsgrad();
     }
   }
@@ -191,7 +196,7 @@ at::Tensor BasicAdam<TorchOptions>::step(LossClosure closure) {
     unfit.push_back(&item);
     wanted.push_back({item.weight, item.state, item.amsgrad, name_of(item.group, item.position)});
   }
-  auto made = make_states(wanted, settings_.state_dtype, *engine_, settings_.engine.numa_node);
+  auto made = make_states(wanted, precision_of(settings_), *engine_, settings_.engine.numa_node);
   for (std::size_t i = 0; i < made.size(); ++i) {
     auto state = std::make_unique<ParamState>(std::move(made[i]));
     unfit[i]->state = state.get();
@@ -224,7 +229,8 @@ at::Tensor BasicAdam<TorchOptions>::step(LossClosure closure) {
 template <class TorchOptions>
 void BasicAdam<TorchOptions>::save(torch::serialize::OutputArchive& archive) const {
   check_intact();
-  archive.write("hostadam_format", c10::IValue(kFormatVersion));
+  const std::int64_t version = settings_.weight_bits == WeightBits::Bits24 ? kFormatVersion : 1;
+  archive.write("hostadam_format", c10::IValue(version));
   torch::optim::serialize<ParamState, TorchOptions>(archive, *this);
 }
 
@@ -232,9 +238,9 @@ template <class TorchOptions>
 void BasicAdam<TorchOptions>::load(torch::serialize::InputArchive& archive) {
   c10::IValue version(kFormatVersion);
   archive.try_read("hostadam_format", version);
-  TORCH_CHECK(version.isInt() && version.toInt() == kFormatVersion, "the checkpoint has format ",
-              version, ", but this hostadam reads formats up to ", kFormatVersion,
-              "; upgrade hostadam");
+  TORCH_CHECK(version.isInt() && version.toInt() >= 1 && version.toInt() <= kFormatVersion,
+              "the checkpoint has format ", version, ", but this hostadam reads formats up to ",
+              kFormatVersion, "; upgrade hostadam");
 
   // LibTorch's loader writes as it reads, so it gets a twin to write to.
   BasicAdam twin(param_groups_, {}, settings_);
@@ -252,7 +258,7 @@ void BasicAdam<TorchOptions>::load(torch::serialize::InputArchive& archive) {
                         false, name_of(g, i)});
     }
   }
-  auto made = make_states(wanted, settings_.state_dtype, *engine_, settings_.engine.numa_node);
+  auto made = make_states(wanted, precision_of(settings_), *engine_, settings_.engine.numa_node);
   for (std::size_t i = 0; i < keys.size(); ++i) {
     twin.state_[keys[i]] = std::make_unique<ParamState>(std::move(made[i]));
   }

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "hostadam/pool.h"
-#include "hostadam/state.h"
 
 namespace hostadam::libtorch {
 namespace {
@@ -37,16 +36,20 @@ Arrays arrays_of(const StateFormat& format) {
 
 Arrays moment_arrays(StateDType dtype) { return arrays_of({.state_dtype = dtype}); }
 
-bool has_array(const ParamState* state, Use use) {
-  return state != nullptr && std::ranges::any_of(kStateFields, [&](const StateField& field) {
-           return field.use == use && state->arrays.contains(field.key);
-         });
+/// Returns the first array of the state that has this use, or null.
+const at::Tensor* array_for(Use use, const ParamState& state) {
+  for (const StateField& field : kStateFields) {
+    const auto found = state.arrays.find(field.key);
+    if (field.use == use && found != state.arrays.end()) return &found->second;
+  }
+  return nullptr;
 }
 
-Arrays arrays_for(const at::Tensor& weight, StateDType dtype, bool amsgrad) {
+Arrays arrays_for(const at::Tensor& weight, Precision precision, bool amsgrad) {
   return arrays_of({.weight_dtype = dtype_of(weight).value_or(DType::Float32),
-                    .state_dtype = dtype,
-                    .amsgrad = amsgrad});
+                    .state_dtype = precision.state_dtype,
+                    .amsgrad = amsgrad,
+                    .weight_bits = precision.weight_bits});
 }
 
 /// Returns the codes of the first moment, or null if the moments are floats.
@@ -90,8 +93,9 @@ void check_source(const Wanted& wanted) {
     TORCH_CHECK(source.arrays.contains(array.key()), "hostadam: the state of ", wanted.name,
                 " lacks ", array.key());
   }
-  // This format has every array of integers. Floats of any width can be converted.
+  // These two formats have every array of integers. Floats of any width can be converted.
   constexpr StateFormat kIntegers{.weight_dtype = DType::BFloat16, .state_dtype = StateDType::Int8};
+  constexpr StateFormat kBytes{.weight_dtype = DType::BFloat16, .weight_bits = WeightBits::Bits24};
   for (const StateField& field : kStateFields) {
     const auto found = source.arrays.find(field.key);
     if (found == source.arrays.end()) continue;
@@ -100,7 +104,8 @@ void check_source(const Wanted& wanted) {
     TORCH_CHECK(value.defined() && value.sizes().equals(layout.sizes), "hostadam: the ", field.key,
                 " of ", wanted.name, " has shape ", value.sizes(), ", not ",
                 at::IntArrayRef(layout.sizes));
-    const Element integer = field.element_in(kIntegers);
+    const bool has_bytes = field.element_in(kBytes) == Element::Int8;
+    const Element integer = has_bytes ? Element::Int8 : field.element_in(kIntegers);
     const bool fits = integer == Element::None ? value.is_floating_point()
                                                : value.scalar_type() == scalar_type(integer);
     TORCH_CHECK(fits, "hostadam: the ", field.key, " of ", wanted.name, " has dtype ",
@@ -134,10 +139,24 @@ void copy_shared_keys(const ParamState& from, const ParamState& to) {
   }
 }
 
+/// Converts between the remainders of 24 and 32 bits, rounding to nearest.
+void convert_remainder(const ParamState& source, const ParamState& state) {
+  const at::Tensor* from = array_for(Use::WeightPrecision, source);
+  const at::Tensor* to = array_for(Use::WeightPrecision, state);
+  if (from == nullptr || to == nullptr) return;
+  if (from->scalar_type() == at::kChar && to->scalar_type() == at::kShort) {
+    to->copy_(*from).mul_(256);
+  } else if (from->scalar_type() == at::kShort && to->scalar_type() == at::kChar) {
+    // The weight stays as it is, so a remainder must not round up past the largest byte.
+    to->copy_(from->clamp_max(127 * 256).add_(128).bitwise_right_shift_(8));
+  }
+}
+
 /// Int8 blocks follow the order in memory, so a change of layout goes through fp32 too.
 void fill(const ParamState& state, StateDType dtype, const ParamState& source,
           const at::Tensor& weight) {
   copy_shared_keys(source, state);
+  convert_remainder(source, state);
   const bool to_int8 = dtype == StateDType::Int8;
   ParamState floats = source;
   if (const at::Tensor* codes = int8_codes(source)) {
@@ -162,17 +181,21 @@ std::optional<DType> dtype_of(const at::Tensor& tensor) {
 }
 
 bool bind_state(Spans& spans, const ParamState& state, const at::Tensor& weight, bool amsgrad) {
-  return bind_all(spans, arrays_for(weight, spans.state_dtype, amsgrad), state, weight);
+  return bind_all(spans, arrays_for(weight, {spans.state_dtype, spans.weight_bits}, amsgrad), state,
+                  weight);
 }
 
-std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, StateDType state_dtype,
+std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, Precision precision,
                                     Engine& engine, int numa_node) {
   std::vector<Arrays> arrays;
   std::vector<std::size_t> sizes_bytes;
   for (const Wanted& one : wanted) {
+    TORCH_CHECK(
+        precision.weight_bits == WeightBits::Bits32 || one.weight.scalar_type() != at::kHalf,
+        "hostadam: ", one.name, " is fp16 and needs its whole master, so weight_bits must be 32");
     if (one.source != nullptr) check_source(one);
-    const bool had_max = has_array(one.source, Use::Amsgrad);
-    arrays.push_back(arrays_for(one.weight, state_dtype, one.amsgrad || had_max));
+    const bool had_max = one.source != nullptr && array_for(Use::Amsgrad, *one.source) != nullptr;
+    arrays.push_back(arrays_for(one.weight, precision, one.amsgrad || had_max));
     for (const Array& array : arrays.back()) {
       const auto count = c10::multiply_integers(Layout(*array.field, one.weight).sizes);
       sizes_bytes.push_back(static_cast<std::size_t>(count) * c10::elementSize(array.dtype));
@@ -198,7 +221,7 @@ std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, StateDTyp
     }
     if (wanted[i].source == nullptr) continue;
     states[i].step = wanted[i].source->step;
-    fill(states[i], state_dtype, *wanted[i].source, wanted[i].weight);
+    fill(states[i], precision.state_dtype, *wanted[i].source, wanted[i].weight);
   }
   return states;
 }

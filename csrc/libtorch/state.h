@@ -5,10 +5,12 @@
 #include <vector>
 
 #include "hostadam/libtorch.h"
+#include "hostadam/state.h"
 
 namespace hostadam::libtorch {
 
-inline constexpr std::int64_t kFormatVersion = 1;
+/// The newest format. Only state that an earlier release would misread is marked with it.
+inline constexpr std::int64_t kFormatVersion = 2;
 
 /// Empty unless the kernel reads this tensor's dtype.
 std::optional<DType> dtype_of(const at::Tensor& tensor);
@@ -27,7 +29,7 @@ struct Wanted {
 bool bind_state(Spans& spans, const ParamState& state, const at::Tensor& weight, bool amsgrad);
 
 /// New pooled states, converted from their sources. Throws c10::Error or OutOfMemory.
-std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, StateDType state_dtype,
+std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, Precision precision,
                                     Engine& engine, int numa_node);
 
 }  // namespace hostadam::libtorch

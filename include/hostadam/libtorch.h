@@ -23,6 +23,8 @@ struct Settings {
   /// Clips the global norm within the update. A step whose norm is not finite is skipped.
   std::optional<double> max_grad_norm = std::nullopt;
   EngineConfig engine{};  // NOLINT(readability-redundant-member-init): may be left out
+  /// For bf16 parameters. An fp16 parameter is refused unless it is 32.
+  WeightBits weight_bits = WeightBits::Bits32;
 };
 
 /// The entries of `state()`. The arrays are on the host, under the keys of docs/checkpoints.md.
@@ -35,7 +37,7 @@ struct ParamState : torch::optim::OptimizerCloneableParamState<ParamState> {
 };
 
 /// LibTorch's optimizer for `TorchOptions`, with its state in host RAM. Parameters may be fp32,
-/// bf16 or fp16, on the CPU or on CUDA devices, and all train at fp32 precision.
+/// bf16 or fp16, on the CPU or on CUDA devices, and by default all train at fp32 precision.
 template <class TorchOptions>
 class BasicAdam : public torch::optim::Optimizer {
  public:

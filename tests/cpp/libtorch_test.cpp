@@ -28,6 +28,10 @@ State& state_of(optim::Optimizer& optimizer, const Tensor& param) {
 Tensor precise(const Tensor& param, const ParamState& state) {
   if (state.arrays.contains("master")) return state.arrays.at("master");
   Tensor wide = param.detach().to(at::kFloat).contiguous();
+  if (state.arrays.contains("remainder_int8")) {
+    return (wide.view(at::kInt) + 256 * state.arrays.at("remainder_int8").to(at::kInt))
+        .view(at::kFloat);
+  }
   if (!state.arrays.contains("remainder")) return wide;
   return (wide.view(at::kInt) + state.arrays.at("remainder").to(at::kInt)).view(at::kFloat);
 }
@@ -181,6 +185,42 @@ TEST(Libtorch, ResumesToTheSameBitsAndConvertsBetweenFormats) {
   }
 }
 
+TEST(Libtorch, ShortWeightsResumeToTheSameBitsAndConvertToEveryWidth) {
+  const std::vector widths{WeightBits::Bits32, WeightBits::Bits24, WeightBits::Bits16};
+  const auto last_place = [](WeightBits bits) {
+    return std::ldexp(1.0, 9 - static_cast<int>(bits));
+  };
+  for (const WeightBits width : widths) {
+    for (const WeightBits other : widths) {
+      const auto whole = awkward_params(at::kBFloat16);
+      const auto copies = widened(whole);
+      libtorch::AdamW first(whole, 0.01, {.weight_bits = width});
+      optim::AdamW theirs(copies, 0.01);
+      train(first, whole, 0, 1);
+      train(theirs, copies, 0, 1);
+      const Tensor stepped = precise(whole[0], state_of(first, whole[0]));
+      EXPECT_TRUE(at::allclose(stepped, copies[0], last_place(width), 1e-6));
+
+      const std::string checkpoint = saved(first);
+      torch::serialize::InputArchive archive;
+      archive.load_from(checkpoint.data(), checkpoint.size());
+      c10::IValue version;
+      archive.read("hostadam_format", version);
+      EXPECT_EQ(version.toInt(), width == WeightBits::Bits24 ? 2 : 1);
+
+      const auto resumed = awkward_params(at::kBFloat16);
+      for (std::size_t i = 0; i < resumed.size(); ++i) resumed[i].copy_(whole[i]);
+      libtorch::AdamW second(resumed, {}, {.weight_bits = other});
+      load(second, checkpoint);
+      EXPECT_TRUE(at::allclose(precise(resumed[0], state_of(second, resumed[0])), stepped,
+                               other < width ? last_place(other) : 0, 0));
+      train(first, whole, 1, 3);
+      train(second, resumed, 1, 3);
+      if (other == width) expect_equal(resumed, whole);
+    }
+  }
+}
+
 TEST(Libtorch, ExchangesCheckpointsWithLibtorchsOwnClass) {
   const auto copies = awkward_params(at::kFloat);
   optim::AdamW theirs(copies, 0.02);
@@ -238,6 +278,9 @@ void expect_error(const char* part, const Action& action) {
 TEST(Libtorch, BadInputIsNamedAndChangesNothing) {
   const std::vector params{at::ones({4}), at::ones({3})};
   expect_error("betas[1]", [&] { libtorch::AdamW(params, optim::AdamWOptions().betas({0, 1})); });
+  const std::vector halves{at::ones({3}, at::kHalf)};
+  libtorch::AdamW too_short(halves, 0.1, {.weight_bits = WeightBits::Bits24});
+  expect_error("weight_bits must be 32", [&] { train(too_short, halves, 0, 1); });
   libtorch::AdamW ours(params, 0.1);
   train(ours, params, 0, 1);
   const auto before = widened(params);
