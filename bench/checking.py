@@ -51,11 +51,22 @@ class Checker:
         for _ in range(CHECKED_STEPS):
             step()
 
-    def check(self, name: str, states: Iterable[Any], error: float, floor: float) -> None:
+    def check(
+        self, name: str, states: Iterable[Any], error: float, floor: float, weight_bits: int = 32
+    ) -> None:
+        # A weight of 16 bits is off by up to its last place at each step, which may also be the
+        # last place of a larger earlier value.
+        roundings = CHECKED_STEPS if weight_bits == 16 else 1
+        earlier = 2 * peers.SETTINGS["lr"] * 2**-7 * (weight_bits == 16)
         for param, state, weight in zip(self.params, states, self.weights, strict=True):
             expected = self.reference.state[weight]
             for ours, theirs, rtol, atol in (
-                (param, weight, torch.finfo(param.dtype).eps, 1e-5 + 2e-3 * error + 1e3 * floor),
+                (
+                    param,
+                    weight,
+                    roundings * torch.finfo(param.dtype).eps,
+                    1e-5 + 2e-3 * error + 1e3 * floor + earlier,
+                ),
                 (state["exp_avg"], expected["exp_avg"], error, floor),
                 (state["exp_avg_sq"], expected["exp_avg_sq"], 2 * error, floor**2),
             ):

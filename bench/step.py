@@ -25,11 +25,14 @@ import peers
 import workloads
 from checking import STATE_ERRORS, Checker
 from hostadam import _core, _options
+from hostadam._options import Precision
 from hostadam._state import schema
 
 THREADS = _core.Engine(0).num_threads
 LEAST_TRAFFIC_FOR_CEILING = 100e6
-FORMATS = _options.STATE_DTYPES
+FORMATS = tuple(map(Precision, _options.STATE_DTYPES))
+SHORT_WEIGHTS = Precision("int8", 24), Precision("int8", 16), Precision("bfloat16", 16)
+DEFAULT = "float32 state"
 # The contenders of the second table, by their columns.
 OTHERS = FOLDED, REFLOW, FIRST_PASS = "folded", "Reflow", "its first pass"
 
@@ -38,8 +41,8 @@ class Case(NamedTuple):
     shapes: workloads.Shapes
     dtype: torch.dtype = torch.bfloat16
     max_norm: float | None = None
-    # Each has an optimizer of its own in the same rounds. The first is float32.
-    state_dtypes: tuple[str, ...] = ("float32",)
+    # Each has an optimizer of its own in the same rounds. The first is the default.
+    formats: tuple[Precision, ...] = FORMATS[:1]
     amsgrad: bool = False
     # Every weight is every other column of a wider one.
     has_gaps: bool = False
@@ -51,17 +54,17 @@ class Case(NamedTuple):
 _gpt2 = functools.partial(Case, workloads.gpt2())
 _llama = [shape for layer in workloads.llama_layers(1024, 24, 32000) for shape in layer]
 CASES = {
-    "GPT-2": _gpt2(state_dtypes=FORMATS),
-    "GPT-2, one thread": _gpt2(state_dtypes=FORMATS, threads=1),
+    "GPT-2": _gpt2(formats=FORMATS + SHORT_WEIGHTS),
+    "GPT-2, one thread": _gpt2(formats=FORMATS, threads=1),
     "GPT-2, clipping": _gpt2(max_norm=1.0),
     "GPT-2, fp16": _gpt2(torch.float16),
     "GPT-2, fp32": _gpt2(torch.float32),
     "GPT-2, amsgrad": _gpt2(amsgrad=True),
     "GPT-2, non-contiguous": _gpt2(has_gaps=True),
     "GPT-2, subnormal moments": _gpt2(is_subnormal=True),
-    "Llama, 374M": Case(_llama, state_dtypes=FORMATS),
+    "Llama, 374M": Case(_llama, formats=FORMATS),
     "Experts, 1,594 tensors": Case(workloads.mixture_of_experts()),
-    "One 256M tensor": Case([(256 << 20,)], state_dtypes=FORMATS[:2]),
+    "One 256M tensor": Case([(256 << 20,)], formats=FORMATS[:2]),
     "One 256M tensor, fp32": Case([(256 << 20,)], torch.float32),
     "LoRA, 448 of 32k": Case(workloads.lora()),
     "ConvNet, 150 tensors, fp32": Case(workloads.convnet(), torch.float32),
@@ -77,7 +80,7 @@ class Result(NamedTuple):
     bytes_per_second: float
     of_ceiling: float | None
     over_recipe: float
-    # The speed over each of OTHERS that ran, and over our own "float32" state.
+    # The speed over each of OTHERS that ran, and over our own DEFAULT.
     over: dict[str, float]
     # What step() takes beyond the engine's own time.
     python_seconds: float
@@ -96,10 +99,15 @@ def ceiling(threads: int) -> Callable[[], float]:
     )
 
 
-def bytes_per_parameter(case: Case, state_dtype: str) -> float:
+def name_of(precision: Precision) -> str:
+    state_dtype, bits = precision
+    return f"{state_dtype} state" + f", {bits}-bit weights" * (bits != 32)
+
+
+def bytes_per_parameter(case: Case, precision: Precision) -> float:
     """Read plus written, by count."""
-    own: float = {torch.float32: 28, torch.bfloat16: 26, torch.float16: 30}[case.dtype]
-    own -= 2 * (8 - schema.bytes_per_element(state_dtype))
+    state = schema.bytes_per_element(precision.state_dtype, case.dtype, precision.weight_bits)
+    own = 3 * case.dtype.itemsize + 2 * state
     return own + 8 * case.amsgrad + (case.max_norm is not None) * case.dtype.itemsize
 
 
@@ -111,18 +119,19 @@ def _with_float_moments(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key: state[key] for key in (*schema.TORCH_KEYS, *state) if key in state}
 
 
-def checked_optimizer(checker: Checker, case: Case, state_dtype: str) -> hostadam.AdamW:
+def checked_optimizer(checker: Checker, case: Case, precision: Precision) -> hostadam.AdamW:
     ours = hostadam.AdamW(
         checker.params,
         amsgrad=case.amsgrad,
         num_threads=case.threads,
         max_grad_norm=case.max_norm,
-        state_dtype=state_dtype,
+        **precision._asdict(),
         **peers.SETTINGS,
     )
     checker.run(ours.step, checker.params)
     states = (_with_float_moments(ours.state[p]) for p in checker.params)
-    checker.check(f"hostadam with {state_dtype} state", states, *STATE_ERRORS[state_dtype])
+    errors = STATE_ERRORS[precision.state_dtype]
+    checker.check(f"hostadam with {name_of(precision)}", states, *errors, precision.weight_bits)
     return ours
 
 
@@ -160,14 +169,14 @@ def checked_contenders(case: Case) -> tuple[dict[str, hostadam.AdamW], Contender
     if case.has_gaps:
         params = [p.repeat_interleave(2, -1)[..., ::2] for p in params]
     checker = Checker(workloads.with_grads(params, grads), grads, case.max_norm, case.amsgrad)
-    ours = {name: checked_optimizer(checker, case, name) for name in case.state_dtypes}
-    states = map(ours["float32"].state.__getitem__, params)
+    ours = {name_of(each): checked_optimizer(checker, case, each) for each in case.formats}
+    states = map(ours[DEFAULT].state.__getitem__, params)
     moments = [{k: v for k, v in state.items() if "exp_avg" in k} for state in states]
     return ours, checked_peers(checker, case, moments)
 
 
 def measure(title: str, rounds: int) -> dict[str, Result]:
-    """One result for each of the case's state formats."""
+    """One result for each of the case's formats."""
     case = CASES[title]
     torch.set_num_threads(case.threads)
     ours, contenders = checked_contenders(case)
@@ -176,7 +185,7 @@ def measure(title: str, rounds: int) -> dict[str, Result]:
     engine_seconds: dict[str, list[float]] = {name: [] for name in ours}
 
     def before(_: str) -> None:
-        for param, state in ours["float32"].state.items() if case.is_subnormal else ():
+        for param, state in ours[DEFAULT].state.items() if case.is_subnormal else ():
             param.grad.zero_()  # type: ignore[union-attr]
             state["exp_avg"].fill_(1e-39)
             state["exp_avg_sq"].fill_(1e-39)
@@ -188,24 +197,27 @@ def measure(title: str, rounds: int) -> dict[str, Result]:
 
     elements = sum(map(math.prod, case.shapes))
     # The ceiling's pass empties the caches, which would be most of a tiny case's time.
-    if elements * bytes_per_parameter(case, "float32") > LEAST_TRAFFIC_FOR_CEILING:
+    if elements * bytes_per_parameter(case, FORMATS[0]) > LEAST_TRAFFIC_FOR_CEILING:
         contenders["ceiling"] = lambda: ceilings.append(ceiling(case.threads)())
     timings = harness.interleave(contenders, rounds, before, after)
 
-    def result(name: str) -> Result:
+    def result(name: str, precision: Precision) -> Result:
         mine = timings[name]
         over = {other: harness.median_ratio(seconds, mine) for other, seconds in timings.items()}
-        rates = [elements * bytes_per_parameter(case, name) / seconds for seconds in mine]
+        rates = [elements * bytes_per_parameter(case, precision) / seconds for seconds in mine]
         return Result(
             statistics.median(mine),
             statistics.median(rates),
             harness.median_ratio(rates, ceilings[1:]) if ceilings else None,
             min(over[peer] for peer in peers.OPTIMIZERS if peer in over),
-            {other: over[other] for other in ("float32", *OTHERS) if other in over.keys() - {name}},
+            {other: over[other] for other in (DEFAULT, *OTHERS) if other in over.keys() - {name}},
             statistics.median(a - b for a, b in zip(mine, engine_seconds[name][1:], strict=True)),
         )
 
-    return {title if name == "float32" else f"{title}, {name} state": result(name) for name in ours}
+    return {
+        title if name == DEFAULT else f"{title}, {name}": result(name, precision)
+        for name, precision in zip(ours, case.formats, strict=True)
+    }
 
 
 def print_tables(results: dict[str, dict[str, Result]]) -> None:
@@ -224,7 +236,7 @@ def print_tables(results: dict[str, dict[str, Result]]) -> None:
                 f"{result.of_ceiling:.0%}" if result.of_ceiling else "",
                 f"{result.over_recipe:.2f}x",
             ]
-            ratios = map(result.over.get, ("float32", *OTHERS))
+            ratios = map(result.over.get, (DEFAULT, *OTHERS))
             other_rows.get(title, []).extend(f"{ratio:.2f}x" if ratio else "" for ratio in ratios)
     for title, result in widest.items():
         rows[title].append(f"{result.python_seconds * 1e6:.0f}")

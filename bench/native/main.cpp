@@ -117,9 +117,13 @@ bool has_gpu() {
 void add_case(const Case& shape, bool& failed) {
   const std::array weights{"fp32", "bf16", "fp16"};
   const std::array states{"fp32", "bf16", "int8"};
+  const std::string bits =
+      shape.weight_bits == WeightBits::Bits32
+          ? ""
+          : ", " + std::to_string(static_cast<int>(shape.weight_bits)) + " bits";
   const std::string name = std::string(shape.on_gpu ? "gpu" : "host") +
                            "/elements:" + std::to_string(shape.elements) +
-                           "/weight:" + weights.at(static_cast<std::size_t>(shape.weight)) +
+                           "/weight:" + weights.at(static_cast<std::size_t>(shape.weight)) + bits +
                            "/state:" + states.at(static_cast<std::size_t>(shape.state)) + "/" +
                            shape.isa + "/threads:" + std::to_string(shape.threads);
   const auto run = [shape, &failed](benchmark::State& state) {
@@ -137,15 +141,20 @@ void add_case(const Case& shape, bool& failed) {
 }
 
 void add_cases(std::size_t elements, bool& failed) {
+  constexpr std::array kWeights{std::pair{DType::Float32, WeightBits::Bits32},
+                                std::pair{DType::BFloat16, WeightBits::Bits32},
+                                std::pair{DType::BFloat16, WeightBits::Bits24},
+                                std::pair{DType::BFloat16, WeightBits::Bits16},
+                                std::pair{DType::Float16, WeightBits::Bits32}};
   const int all = Engine().num_threads();
   for (const std::string_view isa : Kernel::available()) {
     for (const int threads : std::set{1, all}) {
-      for (const DType weight : {DType::Float32, DType::BFloat16, DType::Float16}) {
+      for (const auto& [weight, bits] : kWeights) {
         for (const StateDType state :
              {StateDType::Float32, StateDType::BFloat16, StateDType::Int8}) {
-          add_case({elements, weight, state, std::string(isa), threads, false}, failed);
+          add_case({elements, weight, bits, state, std::string(isa), threads, false}, failed);
           if (isa == Kernel::available().front() && threads == all && has_gpu()) {
-            add_case({elements, weight, state, std::string(isa), threads, true}, failed);
+            add_case({elements, weight, bits, state, std::string(isa), threads, true}, failed);
           }
         }
       }

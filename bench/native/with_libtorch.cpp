@@ -40,7 +40,8 @@ std::function<void()> libtorch_front_end(Workload& workload, const Case& shape) 
   const at::Tensor weight = view(workload.spans, workload.spans.weight);
   weight.mutable_grad() = view(workload.spans, workload.spans.grad);
   const libtorch::Settings settings{.state_dtype = shape.state,
-                                    .engine = {.num_threads = shape.threads, .isa = shape.isa}};
+                                    .engine = {.num_threads = shape.threads, .isa = shape.isa},
+                                    .weight_bits = shape.weight_bits};
   const auto optimizer =
       std::make_shared<libtorch::AdamW>(std::vector{weight}, kOptions.lr, settings);
   return [optimizer] { optimizer->step(); };

@@ -45,12 +45,16 @@ Workload::Workload(const Case& shape) {
            .grad_dtype = shape.weight,
            .exp_avg = allocate(n * element_bytes(shape.state)),
            .exp_avg_sq = allocate(n * element_bytes(shape.state)),
-           .state_dtype = shape.state};
+           .state_dtype = shape.state,
+           .weight_bits = shape.weight_bits};
   if (shape.state == StateDType::Int8) {
     spans.moment_scales = static_cast<std::int16_t*>(allocate(((n / kScaleElements) + 1) * 4));
   }
-  if (shape.weight == DType::BFloat16)
+  if (shape.weight_bits == WeightBits::Bits24) {
+    spans.remainder_int8 = static_cast<std::int8_t*>(allocate(n));
+  } else if (shape.weight == DType::BFloat16 && shape.weight_bits == WeightBits::Bits32) {
     spans.remainder = static_cast<std::int16_t*>(allocate(2 * n));
+  }
   if (shape.weight == DType::Float16) spans.master = static_cast<float*>(allocate(4 * n));
 }
 
@@ -60,10 +64,12 @@ void* Workload::allocate(std::size_t size_bytes) {
 }
 
 double Workload::bytes_per_parameter() const {
-  const std::size_t extra = spans.master != nullptr ? 4 : spans.remainder != nullptr ? 2 : 0;
+  const std::size_t weight = element_bytes(spans.weight_dtype);
+  const std::size_t extra =
+      spans.master != nullptr ? 4 : (static_cast<std::size_t>(spans.weight_bits) / 8) - weight;
   const std::size_t state = (2 * element_bytes(spans.state_dtype)) + extra;
   const double scales = spans.moment_scales != nullptr ? 8.0 / kScaleElements : 0.0;
-  return static_cast<double>((3 * element_bytes(spans.weight_dtype)) + (2 * state)) + scales;
+  return static_cast<double>((3 * weight) + (2 * state)) + scales;
 }
 
 void Workload::check(int steps) const {
@@ -71,6 +77,8 @@ void Workload::check(int steps) const {
   const double state_error = spans.state_dtype == StateDType::Int8       ? 0.125 * steps
                              : spans.state_dtype == StateDType::BFloat16 ? 0x1p-7 * steps
                                                                          : 1e-5;
+  // A weight is below 1/8 in size, where the last place of bf16 is 2^-11.
+  const double weight_error = spans.weight_bits == WeightBits::Bits16 ? 0x1p-11 * steps : 4e-4;
   const Period starts = pattern(1);
   const Period grads = pattern(2);
   const double first_share = 1 - std::pow(kOptions.beta1, steps);
@@ -86,7 +94,7 @@ void Workload::check(int steps) const {
     for (std::size_t i = 0; i < part.count; ++i) {
       const double g = grads[i];
       const double moved = std::copysign(steps * kOptions.lr, g);
-      if (std::abs(weight[i] - (starts[i] - moved)) < (kOptions.lr * state_error) + 4e-4 &&
+      if (std::abs(weight[i] - (starts[i] - moved)) < (kOptions.lr * state_error) + weight_error &&
           std::abs(first[i] - (first_share * g)) < std::abs(first_share * g) * state_error &&
           std::abs(second[i] - (second_share * g * g)) < second_share * g * g * state_error) {
         continue;

@@ -12,6 +12,7 @@ namespace hostadam::bench {
 struct Case {
   std::size_t elements;
   DType weight;
+  WeightBits weight_bits;
   StateDType state;
   std::string isa;
   int threads;

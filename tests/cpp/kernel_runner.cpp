@@ -2,8 +2,8 @@
 // results with torch's. It prints the instruction set that it chose to standard error.
 //
 // Each request: Request, then weights, then one gradient per step, all raw.
-// Each reply: weights, exp_avg, exp_avg_sq, max_exp_avg_sq, master, remainder. Moments of a
-// reduced format fill only the start of their arrays.
+// Each reply: weights, exp_avg, exp_avg_sq, max_exp_avg_sq, master, remainder. Moments and
+// remainders of a reduced format fill only the start of their arrays.
 
 #include <cstdint>
 #include <iostream>
@@ -17,7 +17,8 @@ namespace {
 using hostadam::DType;
 
 struct Request {
-  std::int64_t count, steps, weight_dtype, grad_dtype, decoupled, maximize, amsgrad, state_dtype;
+  std::int64_t count, steps, weight_dtype, grad_dtype, decoupled, maximize, amsgrad, state_dtype,
+      weight_bits;
   double lr, weight_decay;
 };
 
@@ -46,6 +47,7 @@ void serve(const hostadam::Kernel& kernel, const Request& request) {
   std::vector<std::int16_t> remainder(count);
   const auto state_dtype = static_cast<hostadam::StateDType>(request.state_dtype);
   std::vector<std::int16_t> scales(2 * ((count / hostadam::kScaleElements) + 1));
+  const std::int64_t kept_bits = weight_dtype == DType::BFloat16 ? request.weight_bits : 0;
   const hostadam::Spans spans{
       .count = count,
       .weight = weight.data(),
@@ -57,8 +59,11 @@ void serve(const hostadam::Kernel& kernel, const Request& request) {
       .state_dtype = state_dtype,
       .moment_scales = state_dtype == hostadam::StateDType::Int8 ? scales.data() : nullptr,
       .max_exp_avg_sq = request.amsgrad != 0 ? most.data() : nullptr,
-      .remainder = weight_dtype == DType::BFloat16 ? remainder.data() : nullptr,
-      .master = weight_dtype == DType::Float16 ? master.data() : nullptr};
+      .weight_bits = static_cast<hostadam::WeightBits>(request.weight_bits),
+      .remainder = kept_bits == 32 ? remainder.data() : nullptr,
+      .master = weight_dtype == DType::Float16 ? master.data() : nullptr,
+      .remainder_int8 =
+          kept_bits == 24 ? reinterpret_cast<std::int8_t*>(remainder.data()) : nullptr};
   const hostadam::Options options{.lr = request.lr,
                                   .weight_decay = request.weight_decay,
                                   .decoupled_weight_decay = request.decoupled != 0,

@@ -46,6 +46,11 @@ def raw(tensor):
     return tensor.view(torch.uint8).numpy().tobytes()
 
 
+def precisions(dtype):
+    """Each code of a state format with each width of the weights, the default first."""
+    return list(itertools.product(range(3), (32, 24, 16) if dtype == torch.bfloat16 else (32,)))
+
+
 @pytest.fixture(scope="module")
 def cases():
     """The runner's input, and what torch makes of each request in it."""
@@ -57,8 +62,8 @@ def cases():
         values += values.sign() * 0.1
         weight, grads = values[0].to(dtype), values[1:].to(grad_dtype)
         codes = DTYPES.index(dtype), DTYPES.index(grad_dtype)
-        for state_dtype in range(3):
-            requests += struct.pack("8q2d", COUNT, STEPS, *codes, *flags, state_dtype, 0.01, 0.1)
+        for precision in precisions(dtype):
+            requests += struct.pack("9q2d", COUNT, STEPS, *codes, *flags, *precision, 0.01, 0.1)
             requests += raw(weight) + raw(grads)
         twin = weight.float().clone()
         names = dict(zip(("decoupled_weight_decay", "maximize", "amsgrad"), flags, strict=True))
@@ -110,8 +115,8 @@ def test_picks_a_legal_kernel_that_matches_torch_and_this_cpu(request, cases, cp
         master, remainder = take(torch.float32), take(torch.int16)
         extra = {torch.float16: {"master": master}, torch.bfloat16: {"remainder": remainder}}
         assert_follows(weight, {"step": STEPS, **state, **extra.get(dtype, {})}, twin, twin_state)
-        # The two reduced formats, for which this CPU's bits are the reference.
-        del reply[: 2 * COUNT * (dtype.itemsize + 18)]
+        # The reduced formats, for which this CPU's bits are the reference.
+        del reply[: (len(precisions(dtype)) - 1) * COUNT * (dtype.itemsize + 18)]
 
 
 def test_the_kernel_suite_on_aarch64(aarch64_build):
