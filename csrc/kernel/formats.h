@@ -76,6 +76,18 @@ struct Float16Format {
   }
 };
 
+/// Gradients in bf16, for the loops that are bound by arithmetic.
+template <class Isa>
+struct BFloat16Gradients {
+  explicit BFloat16Gradients(const Spans& spans)
+      : data(static_cast<const std::uint16_t*>(spans.grad)) {}
+
+  void prefetch(std::size_t block) const { prefetch_block<Isa>(data + block); }
+  [[nodiscard]] Pair<Isa> load(std::size_t i) const { return BFloat16Format<Isa>::load(data + i); }
+
+  const std::uint16_t* data;
+};
+
 /// Calls `body` with the format that stores `dtype`.
 template <class Isa, class Body>
 auto with_format(DType dtype, const Body& body) {
@@ -83,5 +95,26 @@ auto with_format(DType dtype, const Body& body) {
   if (dtype == DType::Float16) return body(Float16Format<Isa>{});
   return body(Float32Format<Isa>{});
 }
+
+/// Gradients in any format. The branch is always predicted, and saves compiling each loop thrice.
+template <class Isa>
+struct AnyGradients {
+  explicit AnyGradients(const Spans& spans) : data(spans.grad), dtype(spans.grad_dtype) {}
+
+  void prefetch(std::size_t block) const {
+    with_format<Isa>(dtype, [&]<class Format>(Format) { prefetch_block<Isa>(at<Format>(block)); });
+  }
+  [[nodiscard]] Pair<Isa> load(std::size_t i) const {
+    return with_format<Isa>(dtype,
+                            [&]<class Format>(Format) { return Format::load(at<Format>(i)); });
+  }
+  template <class Format>
+  [[nodiscard]] const typename Format::Stored* at(std::size_t i) const {
+    return static_cast<const typename Format::Stored*>(data) + i;
+  }
+
+  const void* data;
+  DType dtype;
+};
 
 }  // namespace hostadam

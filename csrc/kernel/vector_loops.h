@@ -64,13 +64,13 @@ void adam_formula(Pair<Isa>& w, Moments<Isa>& moments, const Pair<Isa>& grad, fl
 }
 
 // The arguments come by value so that the compiler knows that no store changes them.
-template <class Isa, class GradFormat, class Weight, class Codec, class Terms>
+template <class Isa, class Gradients, class Weight, class Codec, class Terms>
 [[gnu::flatten, gnu::noinline]] void adam_loop(const Spans spans, Weight weight, const Codec codec,
                                                const Coefficients c, const Terms terms) {
-  const auto* grad = static_cast<const typename GradFormat::Stored*>(spans.grad);
+  const Gradients grad(spans);
   const auto prefetch = [&](std::size_t block) {
     weight.prefetch(block);
-    prefetch_block<Isa>(grad + block);
+    grad.prefetch(block);
     codec.prefetch(block);
     if (terms.amsgrad) prefetch_block<Isa>(spans.max_exp_avg_sq + block);
   };
@@ -79,7 +79,7 @@ template <class Isa, class GradFormat, class Weight, class Codec, class Terms>
     Moments<Isa> moments = codec.load(block, pair);
     Pair<Isa> w = weight.load(i);
     float* const largest = terms.amsgrad ? spans.max_exp_avg_sq + i : nullptr;
-    adam_formula<Isa>(w, moments, GradFormat::load(grad + i), largest, c, terms);
+    adam_formula<Isa>(w, moments, grad.load(i), largest, c, terms);
     weight.store(i, w);
     return moments;
   };
@@ -101,7 +101,7 @@ void update_blocks(const Spans& spans, const Coefficients& coefficients) {
     with_reduced_codec<Order>(spans, [&](auto codec) {
       const auto run = [&](auto chosen) {
         with_bf16_codec<Order>(spans, coefficients.weight_noise_key, [&](auto weight) {
-          adam_loop<Order, BFloat16Format<Order>>(spans, weight, codec, coefficients, chosen);
+          adam_loop<Order, BFloat16Gradients<Order>>(spans, weight, codec, coefficients, chosen);
         });
       };
       if (terms.coupled || terms.from_gradient) {
@@ -116,9 +116,7 @@ void update_blocks(const Spans& spans, const Coefficients& coefficients) {
   }
   with_weight_codec<Isa>(spans, coefficients.weight_noise_key, [&](auto weight) {
     with_moment_codec<Isa>(spans, [&](auto codec) {
-      with_format<Isa>(spans.grad_dtype, [&]<class GradFormat>(GradFormat) {
-        adam_loop<Isa, GradFormat>(spans, weight, codec, coefficients, terms);
-      });
+      adam_loop<Isa, AnyGradients<Isa>>(spans, weight, codec, coefficients, terms);
     });
   });
 }
