@@ -227,6 +227,28 @@ def test_state_that_a_framework_swaps_in_is_used(place, convert):
     twins.train()
 
 
+@pytest.mark.parametrize("source", ["unsharded", "gathered_from_fsdp2"])
+def test_format_2_opens(source):
+    """The fixture has int8 state and 24-bit weights, and is never written again."""
+    fixture = torch.load(Path(__file__).parents[1] / "fixtures/format_2.pt")[source]
+    params, saved = fixture["weights"], fixture["state_dict"]
+    assert saved["param_groups"][0]["hostadam_format"] == 2
+    optimizer = hostadam.AdamW(params)
+    optimizer.load_state_dict(saved)
+    for param, expected in zip(params, fixture["values"], strict=True):
+        state = optimizer.state[param]
+        assert_same_bits([precise(param, state), state["exp_avg"], state["exp_avg_sq"]], expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "version"),
+    [({}, 1), ({"state_dtype": "int8", "weight_bits": 16}, 1), ({"weight_bits": 24}, 2)],
+)
+def test_only_state_that_an_earlier_release_would_misread_has_format_2(options, version):
+    twins = Twins(torch.clone, torch.bfloat16, extras=options)
+    assert twins.ours.state_dict()["param_groups"][0]["hostadam_format"] == version
+
+
 @pytest.mark.parametrize("state_dtype", ["float32", "bfloat16", "int8"])
 def test_format_1_opens(state_dtype):
     """The fixtures are from the first release, and are never written again."""
