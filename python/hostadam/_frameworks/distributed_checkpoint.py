@@ -32,7 +32,7 @@ def gather_on_the_host(gather: Function, state_dict: dict[str, Any], **options: 
     """Wraps torch's `_gather_state_dict`, which leaves a gathered DTensor on its mesh's device."""
 
     def whole(value: Tensor) -> Any:
-        if options.get("cpu_offload") or not _is_sharded_on_the_host(value):
+        if options.get("cpu_offload") or not shards.is_dtensor(value):
             return value
         return gather({"value": value}, **{**options, "cpu_offload": True})["value"]
 
