@@ -129,7 +129,10 @@ def plan(args: argparse.Namespace) -> dict[str, Any]:
     ]
     peers = [row(*peer) for peer in _peers(job, shown[0].choice.sharding, room).items()]
     return {
-        **model._asdict(),
+        "params": model.params,
+        "dtype": model.dtype,
+        "largest_tensor": model.largest,
+        "is_tied": model.is_tied,
         "gpus": job.gpus,
         "accumulates": job.accumulates,
         "gpu_memory": gpu_memory,

@@ -1,5 +1,6 @@
 """Finds the most exact configuration that fits a machine, and the alternatives worth showing."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator
@@ -9,6 +10,9 @@ from hostadam import _options
 from hostadam._cli import sizing
 from hostadam._cli.quantities import GIB
 from hostadam._cli.sizing import Choice, Cost, Job
+
+# A budget on the GPU has to bring the host's bytes down to this share.
+_WORTHWHILE = 0.95
 
 
 class Room(NamedTuple):
@@ -42,18 +46,27 @@ def _choices(job: Job, sharding: str, overlap: bool) -> Iterator[Choice]:
 
 
 def _with_spare_gpu_memory(job: Job, choice: Choice, room: Room) -> Option:
-    """Gives `gpu_state_bytes` the whole GiBs that are left, if they take work from the host."""
+    """Gives `gpu_state_bytes` the whole GiBs that are left, as far as they relieve the host."""
     plain = Option(choice, sizing.with_hostadam(job, choice))
     if math.isinf(room.gpu_bytes) or sizing.zero_stage(choice.sharding):
         return plain
-    enough = math.ceil(sizing.budget_for_everything(job, choice.sharding) / GIB)
-    # The budget includes the gradients of its tensors, so it may exceed what is left now.
-    for size in range(min(enough, int(room.gpu_bytes // GIB)), 0, -1):
+
+    def with_gib(size: int) -> Option:
         larger = choice._replace(gpu_state_bytes=size * GIB)
-        cost = sizing.with_hostadam(job, larger)
-        if cost.gpu_bytes <= room.gpu_bytes and cost.host_bytes < 0.95 * plain.cost.host_bytes:
-            return Option(larger, cost)
-    return plain
+        return Option(larger, sizing.with_hostadam(job, larger))
+
+    # The budget includes the gradients of its tensors, so it may exceed what is left now.
+    sizes = range(int(room.gpu_bytes // GIB) + 1)
+    most = bisect.bisect_right(sizes, room.gpu_bytes, key=lambda n: with_gib(n).cost.gpu_bytes) - 1
+    host_bytes = with_gib(max(most, 0)).cost.host_bytes
+    if host_bytes > _WORTHWHILE * plain.cost.host_bytes:
+        return plain
+    # Once it holds everything, a larger budget changes nothing.
+    least = bisect.bisect_left(
+        sizes[:most], -host_bytes, key=lambda n: -with_gib(n).cost.host_bytes
+    )
+    found = with_gib(least)
+    return found if found.cost.gpu_bytes <= room.gpu_bytes else with_gib(most)
 
 
 def _inexactness(job: Job, choice: Choice) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """The memory that a job's weights, gradients and optimizer state take, and its update's time."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,7 +9,7 @@ import torch
 from hostadam import _core
 from hostadam._cli.models import Model
 from hostadam._optim.attach import BYTES_IN_FLIGHT
-from hostadam._state import schema
+from hostadam._state import gpu_budget, schema
 
 SHARDINGS = ("ddp", "fsdp", "zero1", "zero2", "zero3")
 _GPU_BYTES_PER_SECOND = 1e12
@@ -93,15 +95,16 @@ def _resident_gradients(job: Job, elements: float) -> float:
     return job.width * (elements + model.largest * (job.accumulates + model.is_tied))
 
 
-def bytes_to_keep(job: Job, sharding: str) -> tuple[float, float]:
-    """Returns what `gpu_state_bytes` counts for each element, and once for its temporaries."""
-    share = _Shares.of(job, sharding).state / job.model.params
-    return 8 + 4 * (job.width == 2) + job.width, 4 * job.model.largest * share * (job.width == 2)
-
-
-def budget_for_everything(job: Job, sharding: str) -> float:
-    each, once = bytes_to_keep(job, sharding)
-    return _Shares.of(job, sharding).state * each + once
+@functools.cache
+def _kept_on_the_gpu(model: Model, shards: int, budget: int) -> int:
+    """Counts the elements that `gpu_state_bytes` chooses: each tensor that still fits, in order."""
+    dtypes = [*schema.dtypes("float32", model.torch_dtype).values(), model.torch_dtype]
+    room, kept = budget - gpu_budget.temporary_bytes(budget), 0
+    for elements in (math.ceil(whole / shards) for whole in model.tensors):
+        cost = gpu_budget.allocated_bytes(elements * dtype.itemsize for dtype in dtypes)
+        if cost <= room:
+            room, kept = room - cost, kept + elements
+    return kept
 
 
 def _with_deepspeed(job: Job, sharding: str, held: float, traffic: float, fixed: int = 0) -> Cost:
@@ -122,23 +125,31 @@ def with_hostadam(job: Job, choice: Choice) -> Cost:
         traffic = 2 * held + buffers + 4 + width
         return _with_deepspeed(job, choice.sharding, held + buffers, traffic, _core.RING_BYTES)
 
-    each, once = bytes_to_keep(job, choice.sharding)
-    kept = min(max(choice.gpu_state_bytes - once, 0) / each, shares.state)
-    on_host = shares.state - kept
+    budget = choice.gpu_state_bytes
+    kept = _kept_on_the_gpu(model, round(model.params / shares.state), budget)
+    kept_bytes = kept * (schema.bytes_per_element("float32", model.torch_dtype) + width)
+    on_host = max(shares.state - kept, 0)
     held = schema.bytes_per_element(choice.state_dtype, model.torch_dtype, choice.weight_bits)
     # The kernel reads and writes the state and the weight, and so do the copies with the weight.
     traffic, downloaded = 2 * held + 4 * width, width
     grads = _resident_gradients(job, on_host)
     if offloads_gradients(job, choice):
-        grads = min(grads, BYTES_IN_FLIGHT + width * model.largest * (1 + model.is_tied))
+        # The largest gradient waits beside those in flight, while backward makes the next one.
+        waiting = model.largest * (1 + model.is_tied) + model.next_largest
+        grads = min(grads, BYTES_IN_FLIGHT + width * waiting)
         is_wide = job.accumulates and choice.accumulation_dtype == "float32"
         held, traffic = held + (4 if is_wide else width), traffic + (4 if is_wide else width)
     else:
         traffic, downloaded = traffic + 2 * width, 2 * width
     return Cost(
-        round(width * shares.weights + grads + (kept * each + once if kept else 0)),
+        round(
+            width * shares.weights
+            + grads
+            + kept_bytes
+            + gpu_budget.temporary_bytes(budget) * (kept > 0)
+        ),
         round(job.gpus * (held * on_host + _core.RING_BYTES)),
-        max(_seconds(job, on_host, traffic, downloaded), 2 * each * kept / _GPU_BYTES_PER_SECOND),
+        max(_seconds(job, on_host, traffic, downloaded), 2 * kept_bytes / _GPU_BYTES_PER_SECOND),
     )
 
 

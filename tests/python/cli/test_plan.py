@@ -4,11 +4,13 @@ import json
 import shlex
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import hostadam
 from hostadam.__main__ import main
-from hostadam._cli import models, quantities, search, sizing
+from hostadam._cli import models, quantities, run, search, sizing
 
 GIB = 1 << 30
 ONE_CARD = ["--params", "8B", "--gpu-memory", "24GB"]
@@ -17,20 +19,20 @@ GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
 
 @pytest.fixture
 def plan(capsys):
-    def run(*arguments):
+    def call(*arguments):
         main(["plan", *map(str, arguments), "--json"])
         return json.loads(capsys.readouterr().out)
 
-    return run
+    return call
 
 
 @pytest.fixture
 def text_of(capsys):
-    def run(*arguments):
+    def call(*arguments):
         main(["plan", *map(str, arguments)])
         return " ".join(capsys.readouterr().out.split())
 
-    return run
+    return call
 
 
 @pytest.mark.parametrize(
@@ -51,6 +53,16 @@ def test_8b_on_one_card(plan, host, flags, bytes_per_parameter):
     assert best["gpu_bytes"] + best["activation_bytes"] == 23 * GIB
     assert any("least exact" in note for note in result["notes"]) == ("bits 16" in flags)
     assert [peer["short_of"] for peer in result["peers"]] == [["GPU"], ["GPU"], ["host"]]
+
+
+def test_hostadam_run_takes_the_command(plan, monkeypatch):
+    monkeypatch.setattr(run, "run", lambda *arguments: calls.append(arguments))
+    result, calls = plan("--params", "8B", "--gpu-memory", "40GB", "--host-memory", "50GB"), []
+    main(shlex.split(result["command"])[1:])
+    ((command, options),) = calls
+    optimizer = hostadam.AdamW([torch.ones(1)], **options)
+    assert (command, len(options)) == (["COMMAND"], 5)
+    assert optimizer.param_groups[0]["weight_bits"] == result["best"]["weight_bits"]
 
 
 def test_the_text_has_the_command_the_headroom_the_peers_and_the_warning(text_of):
@@ -86,6 +98,12 @@ def test_spare_gpu_memory_takes_state_and_time_from_the_host(plan):
     share = large["host_bytes"] / small["host_bytes"]
     assert large["update_seconds"] / small["update_seconds"] == pytest.approx(share, rel=0.01)
     assert share < 0.7
+
+
+def test_a_budget_is_no_larger_than_the_state(plan):
+    best = plan("--params", "1B", "--gpu-memory", "80GB", "--host-memory", "64GB")["best"]
+    assert 12e9 < best["gpu_state_bytes"] < 14e9
+    assert best["host_bytes"] == 96 << 20
 
 
 def test_it_shards_where_that_helps_and_keeps_to_what_it_is_given(plan):
@@ -137,7 +155,7 @@ def test_a_config_with_no_weights_gives_the_size_and_the_dtype(plan, tmp_path, e
     file = tmp_path / "config.json"
     file.write_text(json.dumps(GPT2), encoding)
     result = plan(tmp_path)
-    assert (result["params"], result["largest"]) == (124_439_808, 50257 * 768)
+    assert (result["params"], result["largest_tensor"]) == (124_439_808, 50257 * 768)
     assert (result["dtype"], result["is_tied"]) == ("float32", True)
     file.write_text(json.dumps({**GPT2, "torch_dtype": "float16"}), encoding)
     assert (plan(file)["dtype"], plan(file, "--dtype", "BF16")["dtype"]) == ("float16", "bfloat16")

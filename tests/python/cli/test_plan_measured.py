@@ -1,0 +1,80 @@
+"""The figures of `hostadam plan` beside those of simulated runs. `pytest -rP` shows both."""
+
+import json
+
+import pytest
+
+from twins import run_python
+
+# Llama 3 8B at a 160th of its size, with the same share of its parameters in the embedding.
+LLAMA = {
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 6400,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+}
+SMALL = {"overlap": True, "state_dtype": "int8", "accumulation_dtype": "bfloat16"}
+CHOICES = [
+    {},
+    {"overlap": True},
+    {**SMALL, "weight_bits": 24},
+    {**SMALL, "weight_bits": 16, "gpu_state_bytes": 200 << 20},
+]
+MEASURE = """
+    import gc, json, sys, torch, transformers, hostadam
+    from hostadam import _core
+    from hostadam._cli import models, sizing
+    from twins import memory
+
+    sizing.BYTES_IN_FLIGHT //= 160
+    job = sizing.Job(models.read(sys.argv[1], None), 1, True, 1, 1)
+    config = transformers.AutoConfig.from_pretrained(sys.argv[1])
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        tokens = torch.arange(2)[None]
+
+    def backward():
+        model(tokens, labels=tokens).loss.backward()
+
+    def host_bytes():
+        gc.collect()
+        _core.trim_heap()
+        return memory()
+
+    def measure(options):
+        torch.cuda.reset_peak_memory_stats()
+        optimizer = hostadam.AdamW(model.parameters(), **{**options, "overlap": False})
+        if options.get("overlap"):
+            optimizer.overlap(model, bytes_in_flight=sizing.BYTES_IN_FLIGHT)
+        for _ in range(2):
+            backward()
+            backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        optimizer.synchronize()
+        held = host_bytes() + optimizer.stats()["host_bytes"]["staging"]
+        del optimizer
+        measured = torch.cuda.max_memory_allocated(), held - host_bytes()
+        return [measured, sizing.with_hostadam(job, sizing.Choice(**options))[:2]]
+
+    # A real driver makes all of the pinned ring resident, and the simulated one does not. So this
+    # optimizer keeps the ring alive, which is then counted at its size.
+    tiny = torch.ones(1, device="cuda")
+    tiny.grad = torch.ones_like(tiny)
+    (keeper := hostadam.AdamW([tiny])).step()
+    print(json.dumps(list(map(measure, json.loads(sys.argv[2])))))
+"""
+
+
+@pytest.mark.usefixtures("simulator")
+def test_gpu_and_host_memory_are_within_five_percent(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    results = json.loads(run_python(MEASURE, tmp_path, json.dumps(CHOICES)).splitlines()[-1])
+    print(results)
+    for options, (measured, planned) in zip(CHOICES, results, strict=True):
+        assert planned == pytest.approx(measured, rel=0.05), options
