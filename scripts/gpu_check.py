@@ -1,4 +1,4 @@
-"""Builds hostadam with no network, runs every GPU test and the GPU benchmark, and prints a table.
+"""Builds hostadam with no network, runs every GPU test and benchmark, and prints the results.
 
 `prepare FOLDER` gathers what that takes, on a machine with a network. `run FOLDER` needs Python
 with torch, numpy, transformers, accelerate, peft and lightning, a C++ compiler and CMake. It
@@ -137,6 +137,7 @@ def run(folder: Path, rehearse: bool) -> bool:
     WORK.mkdir(parents=True)
 
     check, results = Check(REHEARSAL_SLOWDOWN if rehearse else 1), WORK / "benchmark.json"
+    one_card = WORK / "one-card.json"
     if install(check, folder, torch_folder if rehearse else None):
         tests = WORK / "native/tests"
         python = [*[ROOT / "scripts/simulate"] * rehearse, sys.executable]
@@ -146,12 +147,16 @@ def run(folder: Path, rehearse: bool) -> bool:
         workers = f"--numprocesses={min(len(os.sched_getaffinity(0)), MOST_TEST_WORKERS)}"
         pytest = [*python, "-m", "pytest", "-q", "--tb=short", workers, "--dist=loadfile", "-m"]
         check.stage("Python tests", 90, *pytest, "gpu and not (frameworks or downloads)")
-        benchmark = [ROOT / "bench/gpu.py", "--json", results, *["--toy"] * rehearse]
-        check.stage("benchmark", 240, *python, *benchmark)
+        toy = ["--toy"] * rehearse
+        check.stage("benchmark", 240, *python, ROOT / "bench/gpu.py", "--json", results, *toy)
+        job = [ROOT / "bench/one_card.py", "--json", one_card, *toy]
+        check.stage("8B on one card", 100, *python, *job)
         check.stage("frameworks", TOTAL_SECONDS, *pytest, "frameworks")
 
     header, *rows = json.loads(results.read_text()) if results.exists() else [["stage", "result"]]
     print_table(header, rows + check.rows)
+    if one_card.exists():
+        print_table(["8B on one card", "result"], json.loads(one_card.read_text()))
     return not check.failed
 
 
