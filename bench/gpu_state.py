@@ -1,7 +1,7 @@
 """What `gpu_state_bytes` takes off the host, on the SIMULATED GPU.
 
-The simulator would run the GPU's part of the update on the CPU. Here that part only keeps the
-stream busy for as long as its memory traffic would on a card with 1 TB/s.
+The simulator would run the GPU's part of the norm and the update on the CPU. Here that part only
+keeps the stream busy for as long as its memory traffic would on a card with 1 TB/s.
 """
 
 import harness  # isort: skip
@@ -11,19 +11,28 @@ import functools
 import statistics
 from typing import Any
 
+import torch
+from torch import Tensor
+
 import hostadam
 import overlap
 from hostadam._state import gpu_budget
 from hostadam._step.gpu_update import OnGpu
+from hostadam._torch import private
+from overlap import GPU_BYTES_PER_SECOND
 
 # The casts, the fused kernel and the split into weight and remainder move this much in all.
 GPU_BYTES_PER_ELEMENT = 100
-GPU_BYTES_PER_SECOND = 1e12
 SHARES = (0.0, 0.25, 0.5, 0.75)
 
 
 def occupy_the_stream(self: OnGpu, *_: Any) -> None:
     simulated_gpu.compute(self.param.numel() * GPU_BYTES_PER_ELEMENT / GPU_BYTES_PER_SECOND)
+
+
+def simulated_norms(grads: list[Tensor], *_: Any, **__: Any) -> list[Tensor]:
+    simulated_gpu.compute(sum(grad.nbytes for grad in grads) / GPU_BYTES_PER_SECOND)
+    return [*torch.ones(len(grads), device="cuda")]
 
 
 def budget_for(params: list[Any]) -> int:
@@ -82,6 +91,7 @@ def hidden_share(name: str) -> list[str]:
 
 if __name__ == "__main__":
     OnGpu.update = occupy_the_stream  # type: ignore[assignment, method-assign]
+    private.foreach_norm = simulated_norms  # type: ignore[assignment]
     simulated_gpu.configure(link_gb_per_s=overlap.LINK_GB_PER_S, timing_only=True, **COSTS)
     harness.print_table(["simulated; budget", *(f"{share:.0%}" for share in SHARES)], host_times())
     header = ["simulated", "budget GiB", "host's update ms", "GPU's update ms", "hidden"]

@@ -19,9 +19,12 @@ from torch import Tensor, nn
 
 import hostadam
 import workloads
+from hostadam._frameworks.patching import replaced
+from hostadam._overlap import early
 from hostadam._overlap.executor import Overlap
 
 LINK_GB_PER_S = 25.0
+GPU_BYTES_PER_SECOND = 1e12
 ITERATIONS = 3
 COLUMNS = {"hidden": (True, 1.0), "embedding frozen": (False, 1.0), "and 25% slack": (False, 1.25)}
 
@@ -118,6 +121,12 @@ def hidden_share(job: Job, clips: bool, slack: float) -> tuple[float, float]:
     forward = slack * (update if clips else update / 2)
     job.set_forward_seconds(forward)
     return update, 1 - (job.iterate() - 3 * forward) / update
+
+
+def simulated_checksum(weight: Tensor) -> list[Tensor]:
+    """The simulator would take this on the CPU. A GPU reads the weight twice."""
+    simulated_gpu.compute(2 * weight.nbytes / GPU_BYTES_PER_SECOND)
+    return []
 
 
 def hidden_shares(name: str, clips: bool, rounds: int) -> list[list[str]]:
@@ -250,7 +259,8 @@ def main() -> None:
         draw(args.draw)
         return
     cases = [(name, clips) for name in MODELS for clips in (True, False)]
-    rows = [row for case in cases for row in hidden_shares(*case, args.rounds)]
+    with replaced(early, "_checksum", simulated_checksum):
+        rows = [row for case in cases for row in hidden_shares(*case, args.rounds)]
     harness.print_table(["simulated", "schedule", "update ms", *COLUMNS, "host bytes"], rows)
     peak_gpu_bytes(False)  # cuBLAS keeps the workspace that it takes here.
     peaks = [f"{peak_gpu_bytes(outside):.2f}" for outside in (False, True)]

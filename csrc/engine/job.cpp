@@ -63,16 +63,15 @@ void park(const Kernel& kernel, const Job& job, const Spans& piece, std::size_t 
     const std::size_t room = kSumBlockElements - ((offset + done) % kSumBlockElements);
     Spans run = piece.slice(done, in_blocks ? std::min(room, piece.count - done) : piece.count);
     void* target = parked + (done * element_bytes(place.dtype));
+    double* sum = job.wants_sum() ? &job.block_sums[(offset + done) / kSumBlockElements] : nullptr;
     const bool rounds = place.dtype != run.grad_dtype && place.dtype != DType::Float32;
     if (!is_early || place.accumulate || rounds) {
       kernel.transfer({run.count, target, place.dtype, run.grad, run.grad_dtype, place.accumulate,
-                       place.noise_key, run.position});
+                       place.noise_key, run.position, sum});
       run.grad = target;
       run.grad_dtype = place.dtype;
-    }
-    if (job.wants_sum()) {
-      job.block_sums[(offset + done) / kSumBlockElements] +=
-          kernel.sum_of_squares(run.grad, run.grad_dtype, run.count);
+    } else if (sum != nullptr) {
+      *sum += kernel.sum_of_squares(run.grad, run.grad_dtype, run.count);
     }
     if (is_early) {
       run.new_weight = widens ? narrow.data() : target;

@@ -216,6 +216,9 @@ void Kernel::convert_moments(const Spans& from, const Spans& to) const {
 void Kernel::transfer(const Transfer& transfer) const {
   if (!transfer.add && transfer.to_dtype == transfer.from_dtype) {
     std::memcpy(transfer.to, transfer.from, transfer.count * element_bytes(transfer.to_dtype));
+    if (transfer.sum_of_squares != nullptr) {
+      *transfer.sum_of_squares += sum_of_squares(transfer.to, transfer.to_dtype, transfer.count);
+    }
     return;
   }
   const ScopedFloatMode mode(false);

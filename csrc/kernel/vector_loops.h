@@ -139,38 +139,59 @@ void convert_blocks(const Spans& from, const Spans& to) {
 
 /// Sums kBlockElements lanes whatever the vector width, so the order of additions is fixed. A
 /// float's square is exact in double precision, so here a fused multiply-add changes no bit.
-template <class Isa, class Format>
-[[gnu::flatten]] double squares_loop(const typename Format::Stored* data, std::size_t count) {
-  using Doubles = xsimd::batch<double, typename Isa::Arch>;
-  constexpr std::size_t kSums = 4 * kBlockPairs<Isa>;
-
-  Doubles sums[kSums];
+template <class Isa>
+class SquareSums {
+ public:
+  SquareSums() {
 #pragma GCC unroll 16
-  for (Doubles& sum : sums) sum = Doubles(0.0);
-  for (std::size_t block = 0; block < count; block += kBlockElements) {
-    prefetch_block<Isa>(data + block);
+    for (Doubles& sum : sums_) sum = Doubles(0.0);
+  }
+
+  template <class Format>
+  void add_block(const typename Format::Stored* block) {
 #pragma GCC unroll 4
     for (std::size_t k = 0; k < kBlockPairs<Isa>; ++k) {
-      const Pair<Isa> values = Format::load(data + block + (k * kPairElements<Isa>));
+      const Pair<Isa> values = Format::load(block + (k * kPairElements<Isa>));
 #pragma GCC unroll 4
       for (std::size_t q = 0; q < 4; ++q) {
         const Doubles wide = xsimd::widen(values[q / 2])[q % 2];
-        sums[(4 * k) + q] = xsimd::fma(wide, wide, sums[(4 * k) + q]);
+        sums_[(4 * k) + q] = xsimd::fma(wide, wide, sums_[(4 * k) + q]);
       }
     }
   }
-  double lanes[kBlockElements];
+
+  [[nodiscard]] double total() const {
+    double lanes[kBlockElements];
 #pragma GCC unroll 16
-  for (std::size_t k = 0; k < kSums; ++k) sums[k].store_unaligned(lanes + (k * Doubles::size));
-  double total = 0.0;
-  for (const double lane : lanes) total += lane;
-  return total;
+    for (std::size_t k = 0; k < kSums; ++k) sums_[k].store_unaligned(lanes + (k * Doubles::size));
+    double total = 0.0;
+    for (const double lane : lanes) total += lane;
+    return total;
+  }
+
+ private:
+  using Doubles = xsimd::batch<double, typename Isa::Arch>;
+  static constexpr std::size_t kSums = 4 * kBlockPairs<Isa>;
+
+  Doubles sums_[kSums];
+};
+
+template <class Isa, class Format>
+[[gnu::flatten]] double squares_loop(const typename Format::Stored* data, std::size_t count) {
+  SquareSums<Isa> sums;
+  for (std::size_t block = 0; block < count; block += kBlockElements) {
+    prefetch_block<Isa>(data + block);
+    sums.template add_block<Format>(data + block);
+  }
+  return sums.total();
 }
 
-template <class Isa, class To, class From>
+/// A sum of squares reads each block of `to` again as `Summed`, whose lanes are in the usual order.
+template <class Isa, class To, class From, class SumIsa, class Summed>
 [[gnu::flatten]] void transfer_loop(const Transfer transfer, auto store) {
   auto* const to = static_cast<typename To::Stored*>(transfer.to);
   const auto* const from = static_cast<const typename From::Stored*>(transfer.from);
+  SquareSums<SumIsa> sums;
   for (std::size_t block = 0; block < transfer.count; block += kBlockElements) {
     prefetch_block<Isa>(to + block);
     prefetch_block<Isa>(from + block);
@@ -182,13 +203,15 @@ template <class Isa, class To, class From>
       }
       store(to + i, values);
     }
+    if (transfer.sum_of_squares != nullptr) sums.template add_block<Summed>(to + block);
   }
+  if (transfer.sum_of_squares != nullptr) *transfer.sum_of_squares += sums.total();
 }
 
-template <class Isa, class From>
+template <class Isa, class From, class SumIsa>
 void transfer_stochastically(const Transfer& transfer, std::uint64_t noise_key) {
   CounterNoise<Isa, 16> noise(transfer.position, noise_key);
-  transfer_loop<Isa, BFloat16Format<Isa>, From>(
+  transfer_loop<Isa, BFloat16Format<Isa>, From, SumIsa, BFloat16Format<SumIsa>>(
       transfer, [noise](std::uint16_t* to, Pair<Isa> values) mutable {
         if (has_nan<Isa>(values)) [[unlikely]] {
           values = with_plain_nans<Isa>(values);
@@ -202,17 +225,17 @@ void transfer_blocks(const Transfer& transfer) {
   if (transfer.noise_key && transfer.to_dtype == DType::BFloat16) {
     const std::uint64_t key = *transfer.noise_key;
     if (transfer.from_dtype == DType::BFloat16) {
-      transfer_stochastically<EvenOdd<Isa>, BFloat16Format<EvenOdd<Isa>>>(transfer, key);
+      transfer_stochastically<EvenOdd<Isa>, BFloat16Format<EvenOdd<Isa>>, Isa>(transfer, key);
     } else {
       with_format<Isa>(transfer.from_dtype, [&]<class From>(From) {
-        transfer_stochastically<Isa, From>(transfer, key);
+        transfer_stochastically<Isa, From, Isa>(transfer, key);
       });
     }
     return;
   }
   with_format<Isa>(transfer.to_dtype, [&]<class To>(To) {
     with_format<Isa>(transfer.from_dtype, [&]<class From>(From) {
-      transfer_loop<Isa, To, From>(
+      transfer_loop<Isa, To, From, Isa, To>(
           transfer, [](auto* to, const Pair<Isa>& values) { To::store(to, values); });
     });
   });

@@ -51,7 +51,9 @@ void Batch::Entry::prefetch() const {
   for (const py::handle tensor : {py::handle(weight), py::handle(grad), py::handle(step)}) {
     prefetch_tensor(tensor);
   }
-  for (const py::object& tensor : arrays) prefetch_tensor(tensor);
+  for (const py::object& tensor : arrays) {
+    if (tensor) prefetch_tensor(tensor);
+  }
 }
 
 std::optional<double> Batch::read_step(const Entry& entry, Counter& counter) {

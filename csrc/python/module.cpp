@@ -119,7 +119,14 @@ void bind_background(py::module_& module) {
   py::class_<GradientBuffer>(module, "GradientBuffer")
       .def(py::init<py::object>())
       .def_property_readonly("tensor", &GradientBuffer::tensor)
-      .def_property_readonly("contents", &GradientBuffer::contents)
+      .def_property_readonly(
+          "contents",
+          [members = py::tuple(module.attr("Contents")).release()](const GradientBuffer& buffer) {
+            // A cast would call the enum's constructor, several times for each gradient of a step.
+            return py::reinterpret_borrow<py::tuple>(
+                       members)[static_cast<std::size_t>(buffer.contents())]
+                .cast<py::object>();
+          })
       .def_property_readonly("scale", &GradientBuffer::scale)
       .def_property_readonly("sum_of_squares", &GradientBuffer::sum_of_squares)
       .def("clear", &GradientBuffer::clear)

@@ -65,7 +65,19 @@ bool read(PyObject* value, WeightBits& bits) {
 StateArrays::StateArrays(py::handle state) {
   if (!PyDict_Check(state.ptr())) return;
   const auto& keys = interned_keys();
-  for (std::size_t i = 0; i < keys.size(); ++i) {
+  // Usually every key is one of these very strings, and one pass is faster than a search for each.
+  bool has_other_keys = false;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(state.ptr(), &position, &key, &value) != 0;) {
+    if (const auto* found = std::ranges::find(keys, key); found != keys.end()) {
+      tensors_[static_cast<std::size_t>(found - keys.begin())] =
+          py::reinterpret_borrow<py::object>(value);
+    } else {
+      has_other_keys |= !PyUnicode_Check(key) || PyUnicode_CHECK_INTERNED(key) == 0;
+    }
+  }
+  for (std::size_t i = 0; has_other_keys && i < keys.size(); ++i) {
     tensors_[i] = py::reinterpret_borrow<py::object>(PyDict_GetItem(state.ptr(), keys[i]));
   }
 }

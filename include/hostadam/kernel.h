@@ -117,6 +117,8 @@ struct Transfer {
   std::optional<std::uint64_t> noise_key = std::nullopt;
   /// The index of the first element within its tensor, on which the rounding noise depends.
   std::size_t position = 0;
+  /// If set, the sum of the squares of the new `to` is added to this, in the same pass.
+  double* sum_of_squares = nullptr;
 };
 
 struct InstructionSet;

@@ -37,6 +37,23 @@ Ticket submit_singly(Engine& engine, const std::vector<TensorUpdate>& updates) {
   return last;
 }
 
+TEST_F(PipelineTest, TheSumOfSquaresDoesNotDependOnThreadsDevicesOrNeighbours) {
+  const auto sums = [](const EngineConfig& config, int device, bool singly) {
+    const Scene scene({3, 70001, 5, 4000, 300007, 4097}, {device});
+    Lot lot(scene);
+    Engine engine(config);
+    for (const bool accumulate : {false, true}) {
+      const auto updates = lot.with(Action::Park, accumulate);
+      engine.wait(singly ? submit_singly(engine, updates) : engine.submit(updates));
+    }
+    return lot.sums;
+  };
+  const auto expected = sums({.num_threads = 1}, Location::kHost, true);
+  EXPECT_EQ(sums({}, Location::kHost, false), expected);
+  EXPECT_EQ(sums({}, 0, false), expected);
+  EXPECT_EQ(sums({.background_threads = 1}, 0, true), expected);
+}
+
 TEST_F(PipelineTest, ParkedGradientsAddUpAndGiveThePlainStepsBits) {
   Scene scene(mixed_counts(), everywhere());
   Lot lot(scene);

@@ -260,20 +260,10 @@ class Adam(torch.optim.Adam):
         self._runner.step(self.param_groups, self.state, request)
         return loss
 
-    def _check_savable(self) -> None:
-        self._runner.synchronize()
-        self._runner.check_between_steps("the state was read between backward and step()")
-
     def state_dict(self) -> dict[str, Any]:
         """As in torch, the tensors have the live state's memory, and are not copies."""
         with self._runner.exclusive(self.state):
-            self._check_savable()
-            runner, live = self._runner, self.state
-            if runner.gpu_state:
-                converted = runner.gpu_state.with_the_groups_keys(
-                    live, runner.store, runner.profile
-                )
-                self.state = defaultdict(dict, converted)
+            live, self.state = self.state, self._runner.savable(self.state)
             try:
                 state_dict: dict[str, Any] = super().state_dict()
             finally:
@@ -324,10 +314,9 @@ class Adam(torch.optim.Adam):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._runner.exclusive(self.state):
-            self._check_savable()
             return {
                 **super().__getstate__(),
-                "state": defaultdict(dict, checkpoint.exported(self.state)),
+                "state": defaultdict(dict, checkpoint.exported(self._runner.savable(self.state))),
                 "hostadam_settings": self._runner.settings(),
             }
 

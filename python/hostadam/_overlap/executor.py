@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from hostadam._overlap import early, replicas
 from hostadam._overlap.gradient_operators import OffloadedGradient
 from hostadam._overlap.guard import Guard
 from hostadam._overlap.hooks import ParameterHooks, gradient_of
-from hostadam._overlap.host_gradient import USED_UP, HostGradient
+from hostadam._overlap.host_gradient import HostGradient
 from hostadam._overlap.offloader import Offloader
 from hostadam._overlap.settings import UNDER_FSDP1, Settings
 from hostadam._step.executors import Executor
@@ -33,10 +32,10 @@ _DDP_WARMUP_STEPS = 2
 _log = logging.getLogger("hostadam")
 
 
-def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+def _weakly(method: Any) -> Callable[..., Any]:
     """The model must not keep a dropped optimizer alive. A call then returns None."""
-    reference = weakref.WeakMethod(method)
-    return lambda *args: None if (alive := reference()) is None else alive(*args)
+    owner, function = weakref.ref(method.__self__), method.__func__
+    return lambda *args: None if (alive := owner()) is None else function(alive, *args)
 
 
 class Overlap(Executor):
@@ -162,6 +161,7 @@ class Overlap(Executor):
             self.check_between_steps("step() was given a gradient scale")
         if self._runner.max_grad_norm is not None:
             self.check_between_steps("max_grad_norm was set")
+            self._offloader.note_norm()
         self._guard.wait_and_disarm()
         self._early.check(groups, state, gradient_of)
         if self._gpu_state.budget:
@@ -190,19 +190,9 @@ class Overlap(Executor):
         if type(grad) is not OffloadedGradient:
             return grad.clone()
         gradient = grad.on_host
-        is_ours = gradient is not None and gradient.belongs_to(self._offloader)
-        if gradient is None or not is_ours or (grad.shape, grad.stride()) != gradient.geometry[:2]:
+        if gradient is None or not (grad.is_original and gradient.belongs_to(self._offloader)):
             return grad.read()
-        if gradient.buffer.contents is _core.Contents.USED_UP:
-            raise RuntimeError(USED_UP)
-        # The engine takes neither an unwritten buffer nor a factor that is not finite.
-        if gradient.buffer.contents is _core.Contents.ZEROS or not math.isfinite(
-            gradient.buffer.scale
-        ):
-            gradient.writable()
-        if self._runner.max_grad_norm is not None:
-            self._offloader.note_norm()
-        return gradient.buffer
+        return gradient.for_the_update()
 
     @torch.no_grad()
     def apply(self, plan: Plan, request: StepRequest) -> NativeSeconds:

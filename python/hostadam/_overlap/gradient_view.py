@@ -57,6 +57,11 @@ class GradientView(Tensor):
         return self._replacement
 
     @property
+    def is_original(self) -> bool:
+        """Whether it has the gradient's own shape and strides, as `.grad` usually does."""
+        return self._part is self._gradient.geometry
+
+    @property
     def on_host(self) -> HostGradient | None:
         """Its gradient, if that is on the host and this tensor has each element of it once."""
         gradient = self._gradient

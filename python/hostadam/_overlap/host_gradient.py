@@ -21,6 +21,8 @@ USED_UP = (
     "uses the gradient up. Call step() and zero_grad() after it, or leave micro_batches out"
 )
 
+_USED_UP = Contents.NEW_WEIGHT, Contents.USED_UP
+
 
 class HostGradient:
     """One gradient, from its first micro-batch until nothing refers to it.
@@ -58,7 +60,7 @@ class HostGradient:
         return self._offloader is offloader
 
     def _check_not_used_up(self) -> None:
-        if self.buffer.contents in (Contents.NEW_WEIGHT, Contents.USED_UP):
+        if self.buffer.contents in _USED_UP:
             raise RuntimeError(USED_UP)
 
     def add(self, values: Tensor) -> None:
@@ -116,6 +118,15 @@ class HostGradient:
 
     def is_finite(self) -> bool:
         return math.isfinite(self.sum_of_squares())
+
+    def for_the_update(self) -> _core.GradientBuffer:
+        buffer = self.buffer
+        if (contents := buffer.contents) is Contents.USED_UP:
+            raise RuntimeError(USED_UP)
+        # The engine takes neither an unwritten buffer nor a factor that is not finite.
+        if contents is Contents.ZEROS or not math.isfinite(buffer.scale):
+            self.writable()
+        return buffer
 
     def writable(self) -> Tensor:
         """Returns the host tensor once it holds the whole value, and nothing reads it."""

@@ -1,6 +1,7 @@
 """The arrays that a parameter's state consists of, as include/hostadam/state.h defines them."""
 
 import functools
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from hostadam._torch import layouts, shards
 
 State = dict[str, Any]
 
-_FIELDS = {field.key: field for field in _core.STATE_FIELDS}
+# The binding finds interned keys sooner.
+_FIELDS = {sys.intern(field.key): field for field in _core.STATE_FIELDS}
 
 
 class Array(NamedTuple):

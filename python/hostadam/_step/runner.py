@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import logging
 import math
 import os
 import threading
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 
 from hostadam import _core, _options
-from hostadam._host import cores, memory
+from hostadam._host import cores
 from hostadam._options import Group
 from hostadam._state import pool, schema
 from hostadam._state.checkpoint import Checkpoint, SavedEntry
@@ -31,11 +30,11 @@ from hostadam._step.failure import FailureLatch
 from hostadam._step.gpu_state import GpuState
 from hostadam._step.plan import FullPlan, Plan, States
 from hostadam._step.request import StepRequest
+from hostadam._step.slow_paths import SlowPathLog
 from hostadam._step.stats import StepTimes
 
 _FEWEST_CORES_TO_SPARE_ONE = 4
 
-_log = logging.getLogger("hostadam")
 
 atexit.register(_core.notify_exit)
 
@@ -74,7 +73,7 @@ class Runner:
         # It returns the optimizer, whose groups and state a hook during backward has to look up.
         self.owner: Callable[[], Any] = lambda: None
         self._request: StepRequest | None = None
-        self._logged: set[str] = set()
+        self._slow_paths = SlowPathLog()
         self._pid = os.getpid()
         self._lock = threading.RLock()
 
@@ -199,6 +198,14 @@ class Runner:
         if self._executor is not None:
             self._executor.check_between_steps(event)
 
+    def savable(self, state: States) -> Any:
+        """Waits for the update, and returns the state as a checkpoint is to hold it."""
+        self.synchronize()
+        self.check_between_steps("the state was read between backward and step()")
+        if not self.gpu_state:
+            return state
+        return self.gpu_state.with_the_groups_keys(state, self.store, self.profile)
+
     def step(self, groups: list[Group], state: States, request: StepRequest) -> None:
         start = time.perf_counter()
         with self.exclusive(state):
@@ -234,7 +241,7 @@ class Runner:
     def _apply(self, executor: Executor, plan: Plan, request: StepRequest) -> stats.NativeSeconds:
         if plan.needs_preparing:
             assert isinstance(plan, FullPlan)
-            self._log_slow_paths(plan)
+            self._slow_paths.report(plan)
             if plan.has_unready_tensors:
                 executor.wait()
             with torch.no_grad():
@@ -242,24 +249,6 @@ class Runner:
         calls = executor.apply(plan, request)
         self.updated_elements += plan.batch.elements
         return calls
-
-    def _log_slow_paths(self, plan: FullPlan) -> None:
-        if "delegated" not in self._logged and (names := plan.delegated_names()):
-            self._logged.add("delegated")
-            _log.warning(
-                "hostadam: torch's own Adam updates %s%s, and keeps that state on the parameter's "
-                "device, because the kernel takes only dense fp32, bf16 and fp16 tensors",
-                *(names[0], f" and {len(names) - 1} more" if names[1:] else ""),
-            )
-        if "moved" not in self._logged and (nbytes := plan.state_bytes_on_a_gpu()):
-            self._logged.add("moved")
-            _log.warning(
-                "hostadam: this step found %s of optimizer state on a GPU, and copies it back to "
-                "the host. RL trainers put it there at each phase when their own optimizer offload "
-                "is on, as verl's optimizer_offload does. That takes the GPU memory that hostadam "
-                "saves, and two copies of the state each time, so turn such a setting off",
-                memory.gib(nbytes),
-            )
 
     @torch.no_grad()
     def _norm(self, plan: Plan, groups: list[Group]) -> float:

@@ -1,5 +1,6 @@
 """Which tensors the kernel can take as a weight or a gradient, and why not the others."""
 
+import functools
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -22,15 +23,22 @@ def describe(group: Mapping[str, Any], group_index: int, param: Tensor) -> str:
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """Returns contiguous strides that keep the order of the tensor's dimensions in memory."""
-    strides = [1] * tensor.dim()
+    return _dense_strides(tensor.shape, tensor.stride())
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_strides(shape: tuple[int, ...], order: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
     covered = 1
-    for dim in sorted(range(tensor.dim()), key=lambda d: (tensor.stride(d), -d)):
+    for dim in sorted(range(len(shape)), key=lambda d: (order[d], -d)):
         strides[dim] = covered
-        covered *= max(tensor.size(dim), 1)
+        covered *= max(shape[dim], 1)
     return tuple(strides)
 
 
 def has_strides(tensor: Tensor, strides: tuple[int, ...]) -> bool:
+    if tensor.stride() == strides:
+        return True
     pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
     return tensor.numel() == 0 or all(size == 1 or a == b for size, a, b in pairs)
 
@@ -43,6 +51,8 @@ def restrided(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 
 def _extent_bytes(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return (sum((size - 1) * stride for size, stride in pairs) + 1) * tensor.element_size()
 
@@ -90,6 +100,8 @@ def _unsupported(tensor: Tensor) -> str | None:
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:

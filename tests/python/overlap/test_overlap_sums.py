@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import hostadam
+from hostadam import _core
 from twins import DTYPES, assert_same_bits, snapshot, through_a_file
 
 SETTINGS = {"overlap": True, "accumulation_dtype": "BF16"}
@@ -41,3 +42,24 @@ def test_the_bits_depend_on_the_seed_and_not_on_a_resume_or_an_early_start(move,
     assert_same_bits(run(resumes=True), expected)
     assert_same_bits(run(micro_batches=3), expected)
     assert not torch.equal(run(seed=1)["state"][0]["exp_avg"], expected["state"][0]["exp_avg"])
+
+
+@pytest.mark.parametrize("accumulation_dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_norm_is_that_of_the_stored_sum_on_every_instruction_set(
+    monkeypatch, dtype, accumulation_dtype
+):
+    norms = set()
+    for isa in _core.available_isas():
+        monkeypatch.setenv("HOSTADAM_ISA", isa)
+        torch.manual_seed(0)
+        param = nn.Parameter(torch.zeros(9001, dtype=dtype))
+        optimizer = hostadam.AdamW([param], overlap=True, accumulation_dtype=accumulation_dtype)
+        for _ in range(3):
+            (param * torch.randn(9001).to(dtype)).sum().backward()
+        norms.add(norm := param.grad.norm(dtype=torch.float64).item())
+        assert norm == pytest.approx(
+            param.grad.on_host.buffer.tensor.double().norm().item(), rel=1e-12
+        )
+        assert optimizer.stats()["isa"] == isa
+    assert len(norms) == 1
