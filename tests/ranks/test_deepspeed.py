@@ -13,6 +13,7 @@ import hostadam
 import reward_model
 import toys
 from engines import STAGES, TOLERANCE, config, logged, start, train
+from hostadam._cli import sizing
 from hostadam._frameworks.deepspeed import engine as takeover_engine
 from toys import PARAMETERS, assert_near, assert_same
 
@@ -266,7 +267,7 @@ def test_the_plan_counts_deepspeeds_host_buffers(stage, micro_batches):
     train(engine, range(2 * micro_batches))
     total = torch.tensor(engines.host_bytes(engine.optimizer)).cuda()
     dist.all_reduce(total)
-    planned = PARAMETERS * 6
+    planned = PARAMETERS * sizing.deepspeed_buffers(stage, torch.bfloat16, micro_batches > 1)
     assert planned == pytest.approx(total.item(), rel=0.05)
 
 

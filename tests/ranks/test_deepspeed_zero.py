@@ -382,3 +382,20 @@ def test_a_layer_waits_only_for_its_own_part(request, simulator, stage):
     with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=[inputs.device]) as thread:
         thread.submit(last, inputs).result()
     assert updated() == [True, True]
+
+
+def test_gathers_stay_one_bucket_ahead_of_a_forward_that_follows_a_step():
+    def most_in_flight(overlap):
+        engine = start_layers(start_ours, 3, overlap=overlap)
+        counts, params = [], list(engine.module.parameters())
+        engine.module.layers[4].register_forward_hook(
+            lambda *_: counts.append(
+                sum(p.ds_numel for p in params if p.ds_status.name == "INFLIGHT")
+            )
+        )
+        for _ in range(3):
+            engine.backward(engine(gpu_memory.batch())["loss"])
+            engine.step()
+        return max(counts) / gpu_memory.SMALL_BUCKETS["stage3_prefetch_bucket_size"]
+
+    assert 0 < most_in_flight(overlap=True) <= 1.5 < most_in_flight(overlap=False)

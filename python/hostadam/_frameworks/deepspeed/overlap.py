@@ -4,29 +4,38 @@ The weight guard makes each use of a weight, a master or a moment wait for its o
 """
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from hostadam._frameworks import table
 from hostadam._frameworks.deepspeed.mixin import Mixin
 from hostadam._frameworks.deepspeed.one_pass import Partition
-from hostadam._frameworks.patching import Function
+from hostadam._frameworks.patching import Function, around, replaced
 from hostadam._optim import attach
 from hostadam._optim.attach import Piece, Pieces
 
+# Python gives this prefix to the private names of ZeRO-3's coordinator.
+_PRIVATE = "_PartitionedParameterCoordinator__"
 
-def _pieces_by_parameter(partition: Partition) -> Iterator[tuple[Tensor, Piece]]:
-    """Cuts a master where each parameter starts. Padding goes with the parameter before it."""
-    master, weights, params = partition
+
+class _Cut(NamedTuple):
+    """The elements of a partition that belong to one parameter, with any padding after them."""
+
+    param: Tensor
+    partition: int
+    start: int
+    end: int
+
+
+def _cuts(index: int, partition: Partition) -> list[_Cut]:
+    base, params = int(partition.weights.storage_offset()), partition.params
     # ZeRO-3 keeps its part of a parameter in `ds_tensor`.
-    offsets = [int(getattr(p, "ds_tensor", p).storage_offset()) for p in params]
-    in_memory = sorted(range(len(params)), key=offsets.__getitem__)
-    starts = [0, *(offsets[i] - int(weights.storage_offset()) for i in in_memory[1:])]
-    for i, start, end in zip(in_memory, starts, [*starts[1:], master.numel()], strict=True):
-        if start < end:
-            yield params[i], Piece(master, start, end - start, weights[start:end])
+    offsets = (int(getattr(param, "ds_tensor", param).storage_offset()) - base for param in params)
+    in_memory = sorted(zip(offsets, params, strict=True), key=lambda pair: pair[0])
+    ends = [*(start for start, _ in in_memory[1:]), partition.master.numel()]
+    pairs = zip(in_memory, ends, strict=True)
+    return [_Cut(param, index, start, end) for (start, param), end in pairs if start < end]
 
 
 class Overlap(Mixin):
@@ -35,11 +44,11 @@ class Overlap(Mixin):
         # For each parameter's id, the number of gradients that had arrived before its latest one.
         self._arrivals: dict[int, int] = {}
         self._arrived = 0
+        self._cuts = [cut for pair in enumerate(self._partitions()) for cut in _cuts(*pair)]
         self._arrival_hooks = [
-            param.register_hook(functools.partial(self._note_arrival, id(param)))
-            for partition in self._partitions()
-            for param in partition.params
-            if param.requires_grad
+            cut.param.register_hook(functools.partial(self._note_arrival, id(cut.param)))
+            for cut in self._cuts
+            if cut.param.requires_grad
         ]
 
     def _note_arrival(self, param_id: int, grad: Tensor) -> None:
@@ -53,20 +62,15 @@ class Overlap(Mixin):
         """Gradients arrive in the reverse order of first use. ZeRO-3 gathers its small, persistent
         parameters within `step()`, so those come before all others."""
 
-        def urgency(entry: tuple[Tensor, Piece]) -> tuple[bool, int]:
-            return getattr(entry[0], "ds_persist", False), self._arrivals.get(id(entry[0]), 0)
+        def urgency(cut: _Cut) -> tuple[bool, int]:
+            return getattr(cut.param, "ds_persist", False), self._arrivals.get(id(cut.param), 0)
 
-        entries = [entry for p in self._partitions() for entry in _pieces_by_parameter(p)]
-        pieces = [piece for _, piece in sorted(entries, key=urgency, reverse=True)]
+        partitions = self._partitions()
+        pieces = [
+            Piece(partitions[i].master, start, end - start, partitions[i].weights[start:end])
+            for _, i, start, end in sorted(self._cuts, key=urgency, reverse=True)
+        ]
         return Pieces(pieces, self._clears_gradients(), in_background=True)
-
-    def wait_for_weights(self, weights: list[Tensor]) -> None:
-        self._background.wait_for(weights)
-
-    def _post_step(self, *args: Any) -> None:
-        """ZeRO-3's `step()` ends with this, which gathers the persistent parameters."""
-        self._background.watch_weights()
-        super()._post_step(*args)
 
     def step(self, closure: Any = None) -> Any:
         self._background.wait()
@@ -84,6 +88,36 @@ class Overlap(Mixin):
         super().destroy()
 
 
+class OverlapStage3(Overlap):
+    def set_up(self) -> None:
+        super().set_up()
+        coordinator = self._get_param_coordinator()
+        names = "prefetch_bucket_sz", "inflight_param_registry"
+        if all(hasattr(coordinator, _PRIVATE + name) for name in names):
+            around(coordinator, "fetch_sub_module")(self._fetch_one_bucket_ahead)
+
+    def _fetch_one_bucket_ahead(self, fetch: Function, module: nn.Module, forward: bool) -> None:
+        """Each module prefetches one more bucket, so the gathers run ever further ahead of the
+        forward, which would then wait for updates that it does not need yet. The limit holds from
+        a step until the next gradient, and not for a time, because all ranks must gather alike."""
+        coordinator = self._get_param_coordinator()
+        bucket = getattr(coordinator, name := _PRIVATE + "prefetch_bucket_sz")
+        if forward and self._arrived == 0:
+            own = set(map(id, module.parameters(recurse=False)))
+            in_flight = getattr(coordinator, _PRIVATE + "inflight_param_registry")
+            bucket -= sum(param.ds_numel for param in in_flight if id(param) not in own)
+        with replaced(coordinator, name, bucket):
+            fetch(module, forward)
+
+    def wait_for_weights(self, weights: list[Tensor]) -> None:
+        self._background.wait_for(weights)
+
+    def _post_step(self, *args: Any) -> None:
+        """`step()` ends with this, which gathers the persistent parameters."""
+        self._background.watch_weights()
+        super()._post_step(*args)
+
+
 @table.wraps(
     "deepspeed.runtime.zero.partition_parameters",
     "Init._ensure_availability_of_partitioned_params",
@@ -91,6 +125,6 @@ class Overlap(Mixin):
 )
 def _before_a_gather(ensure: Function, init: Any, params: list[Any]) -> None:
     for param in params:
-        if isinstance(zero := getattr(param, "_z3_optimizer", None), Overlap):
+        if isinstance(zero := getattr(param, "_z3_optimizer", None), OverlapStage3):
             zero.wait_for_weights([param.ds_tensor])
     ensure(init, params)

@@ -9,7 +9,7 @@ import torch
 
 from hostadam._frameworks.deepspeed import footprint, releases
 from hostadam._frameworks.deepspeed.one_pass import OnePassStage1And2, OnePassStage3
-from hostadam._frameworks.deepspeed.overlap import Overlap
+from hostadam._frameworks.deepspeed.overlap import Overlap, OverlapStage3
 from hostadam._frameworks.deepspeed.releases import ONE_PASS, SMALL_BUFFERS, WHOLE_SUMS
 from hostadam._frameworks.deepspeed.resident_state import GpuShare, ResidentState
 from hostadam._frameworks.deepspeed.small_buffers import (
@@ -98,7 +98,7 @@ class Route:
             gathers = stage < 3 and max(zero.partition_count) > 1
             self._why_not_overlapped = "the ranks gather all weights at once" if gathers else None
             if self._overlaps and not gathers:
-                Overlap.add_to(zero)
+                (OverlapStage3 if stage == 3 else Overlap).add_to(zero)
 
         if hasattr(zero, "backup_optimizer") and hasattr(zero, "_move_state_to_backup_optimizer"):
             GpuShare.add_to(zero)
