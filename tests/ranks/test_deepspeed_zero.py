@@ -384,7 +384,7 @@ def test_a_layer_waits_only_for_its_own_part(request, simulator, stage):
     assert updated() == [True, True]
 
 
-def test_gathers_stay_one_bucket_ahead_of_a_forward_that_follows_a_step():
+def test_under_overlap_gathers_stay_one_bucket_ahead():
     def most_in_flight(overlap):
         engine = start_layers(start_ours, 3, overlap=overlap)
         counts, params = [], list(engine.module.parameters())

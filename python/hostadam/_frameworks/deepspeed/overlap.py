@@ -4,6 +4,7 @@ The weight guard makes each use of a weight, a master or a moment wait for its o
 """
 
 import functools
+import threading
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,8 +16,8 @@ from hostadam._frameworks.patching import Function, around, replaced
 from hostadam._optim import attach
 from hostadam._optim.attach import Piece, Pieces
 
-# Python gives this prefix to the private names of ZeRO-3's coordinator.
-_PRIVATE = "_PartitionedParameterCoordinator__"
+_BUCKET = "_PartitionedParameterCoordinator__prefetch_bucket_sz"
+_IN_FLIGHT = "_PartitionedParameterCoordinator__inflight_param_registry"
 
 
 class _Cut(NamedTuple):
@@ -91,23 +92,27 @@ class Overlap(Mixin):
 class OverlapStage3(Overlap):
     def set_up(self) -> None:
         super().set_up()
+        self._fetching = threading.Lock()
         coordinator = self._get_param_coordinator()
-        names = "prefetch_bucket_sz", "inflight_param_registry"
-        if all(hasattr(coordinator, _PRIVATE + name) for name in names):
+        if hasattr(coordinator, _BUCKET) and hasattr(coordinator, _IN_FLIGHT):
             around(coordinator, "fetch_sub_module")(self._fetch_one_bucket_ahead)
 
     def _fetch_one_bucket_ahead(self, fetch: Function, module: nn.Module, forward: bool) -> None:
         """Each module prefetches one more bucket, so the gathers run ever further ahead of the
-        forward, which would then wait for updates that it does not need yet. The limit holds from
-        a step until the next gradient, and not for a time, because all ranks must gather alike."""
-        coordinator = self._get_param_coordinator()
-        bucket = getattr(coordinator, name := _PRIVATE + "prefetch_bucket_sz")
-        if forward and self._arrived == 0:
-            own = set(map(id, module.parameters(recurse=False)))
-            in_flight = getattr(coordinator, _PRIVATE + "inflight_param_registry")
-            bucket -= sum(param.ds_numel for param in in_flight if id(param) not in own)
-        with replaced(coordinator, name, bucket):
+        forward, which would then wait for updates that it does not need yet. The limit always
+        holds: all ranks must gather alike, and a backward that made up for it would take memory."""
+        # Two threads of a backward can fetch one leaf module, and the second then only waits.
+        if not self._fetching.acquire(blocking=False):
             fetch(module, forward)
+            return
+        try:
+            coordinator = self._get_param_coordinator()
+            own = set(map(id, module.parameters(recurse=False)))
+            ahead = sum(p.ds_numel for p in getattr(coordinator, _IN_FLIGHT) if id(p) not in own)
+            with replaced(coordinator, _BUCKET, getattr(coordinator, _BUCKET) - ahead):
+                fetch(module, forward)
+        finally:
+            self._fetching.release()
 
     def wait_for_weights(self, weights: list[Tensor]) -> None:
         self._background.wait_for(weights)
