@@ -131,7 +131,7 @@ def deepspeed_arguments(folder, offload=None, optimizer=None):
 
 
 @pytest.mark.parametrize("way", ["ddp", "fsdp", "zero", "zero-offload"])
-def test_the_takeover_on_several_ranks(folder, way):
+def test_the_takeover_on_several_ranks(folder, caplog, way):
     """The job asks for bitsandbytes, and runs as with the AdamW that this stands for."""
     arguments = []
     if way == "fsdp":
@@ -140,6 +140,8 @@ def test_the_takeover_on_several_ranks(folder, way):
         arguments = deepspeed_arguments(folder, {"device": "cpu"} if "offload" in way else None)
     run = script(takeover={"overlap": True}, words=["--optim=paged_adamw_8bit"])
     check(folder, run, script(), arguments, 1e-4, dist.get_world_size() if way == "ddp" else 1)
+    # The whole run and the resumed one each log one line, on the first rank.
+    assert caplog.text.count("hostadam: took over") == (2 if dist.get_rank() == 0 else 0)
 
 
 def test_our_name_applies_to_the_optimizer_of_deepspeeds_config(folder):

@@ -30,7 +30,7 @@ def parse(optim_args: str | Mapping[str, Any] | None) -> dict[str, Any]:
     if isinstance(optim_args, Mapping):
         pairs = list(optim_args.items())
     else:
-        pieces = filter(str.strip, (optim_args or "").split(","))
+        pieces = filter(str.strip, str(optim_args or "").split(","))
         pairs = [(name, value.strip()) for name, _, value in (p.partition("=") for p in pieces)]
     return {
         name.strip().lower().replace("-", "_"): None if str(value).lower() == "none" else value

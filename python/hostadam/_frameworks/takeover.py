@@ -28,6 +28,7 @@ _NOT_REPORTED = ("torch.distributed.", "deepspeed.")
 _log = logging.getLogger("hostadam")
 _options: dict[str, Any] | None = None
 _is_suspended = ContextVar("is_suspended", default=False)
+_is_unannounced = ContextVar("is_unannounced", default=False)
 # This has the class and the defaults that each converted optimizer had before.
 _originals: "weakref.WeakKeyDictionary[Any, tuple[type, dict[str, Any]]]" = (
     weakref.WeakKeyDictionary()
@@ -48,13 +49,22 @@ def options() -> dict[str, Any] | None:
 
 
 @contextlib.contextmanager
-def suspended() -> Iterator[None]:
-    """The optimizers that this block builds are neither converted nor reported."""
-    token = _is_suspended.set(True)
+def _set_for_the_block(variable: ContextVar[bool]) -> Iterator[None]:
+    token = variable.set(True)
     try:
         yield
     finally:
-        _is_suspended.reset(token)
+        variable.reset(token)
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """The optimizers that this block builds are neither converted nor reported."""
+    return _set_for_the_block(_is_suspended)
+
+
+def unannounced() -> contextlib.AbstractContextManager[None]:
+    """This block's optimizers are for a DeepSpeed engine, whose own line has the right sizes."""
+    return _set_for_the_block(_is_unannounced)
 
 
 def withdraw_notice() -> None:
@@ -82,15 +92,21 @@ def _scaled(number: float, units: tuple[str, ...]) -> str:
 
 
 def announce(optimizer: Adam, replaced: str, given: Mapping[str, Any]) -> None:
+    if _is_unannounced.get():
+        return
     kind = next(k for k in type(optimizer).__mro__ if k.__module__.startswith("hostadam."))
     arguments = ", ".join(f"{name}={value}" for name, value in given.items())
     elements, *sizes = attach.expected_size(optimizer)
     least, most = (_scaled(nbytes, (" bytes", " kB", " MB", " GB")) for nbytes in sizes)
+    memory = f"{least} of host memory"
+    if most != least:
+        memory += f" ({most} with gradient accumulation)"
+    # A framework may yet shard the parameters, and a budget keeps some state on the GPU.
+    if _rank_and_world_size()[1] > 1 or "gpu_state_bytes" in given:
+        memory = f"at most {memory} on each rank"
     report(
         f"took over {replaced} as hostadam.{kind.__name__}({arguments}); its "
-        f"{_scaled(elements, ('', 'K', 'M', 'B'))} parameters will take {least} of host memory"
-        + f" ({most} with gradient accumulation)" * (most != least)
-        + " on each rank, or less once sharded" * (_rank_and_world_size()[1] > 1)
+        f"{_scaled(elements, ('', 'K', 'M', 'B'))} parameters will take {memory}"
     )
     withdraw_notice()
 

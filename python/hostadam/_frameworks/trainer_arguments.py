@@ -1,5 +1,6 @@
 """`optim="hostadam"` and `optim_args`, in the transformers Trainer and its subclasses."""
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -117,10 +118,10 @@ def choose_under_deepspeed(
             )
         params = {**block.get("params", {}), **_own_options(trainer.args)}
         block.update(type=f"host{name}", params=params)
-    if deepspeed_config.get_value("zero_optimization.offload_optimizer.device", "none") == "none":
-        return build(trainer, deepspeed_config, *args, **kwargs)
-    # The engine decides, since some kinds of offload need DeepSpeed's own optimizer.
-    with takeover.suspended():
+    device = deepspeed_config.get_value("zero_optimization.offload_optimizer.device", "none")
+    # With offload the engine decides, since some kinds of it need DeepSpeed's own optimizer.
+    deciding = contextlib.nullcontext() if device == "none" else takeover.suspended()
+    with deciding, takeover.unannounced():
         return build(trainer, deepspeed_config, *args, **kwargs)
 
 
@@ -130,7 +131,9 @@ def choose_under_deepspeed(
     "to report optim_args that had no effect",
     When.IMPORT,
 )
-def report_ignored_arguments(begin: Function, self: Any, args: Any, *more: Any) -> Any:
+def report_ignored_arguments(
+    begin: Function, self: Any, args: Any, *more: Any, **kwargs: Any
+) -> Any:
     if id(args) not in _applied and (_optim(args) == NAME or _has_our_options(args)):
         cause = "the trainer was given its optimizer in another way"
         if not _selects_ours(args):
@@ -139,4 +142,4 @@ def report_ignored_arguments(begin: Function, self: Any, args: Any, *more: Any) 
             f"optim={_optim(args)} with optim_args {args.optim_args!r} did not choose or "
             f"configure hostadam, because {cause}"
         )
-    return begin(self, args, *more)
+    return begin(self, args, *more, **kwargs)
