@@ -32,7 +32,7 @@ def trainer_with(tmp_path):
     from accelerate.state import AcceleratorState, GradientState
 
     def build(trainer_options=(), **arguments):
-        args = TrainingArguments(str(tmp_path), **ARGUMENTS, **arguments)
+        args = TrainingArguments(str(tmp_path), **{**ARGUMENTS, **arguments})
         return Trainer(causal_lm(None), args, train_dataset=SAMPLES, **dict(trainer_options))
 
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -159,5 +159,5 @@ def test_optim_args_that_have_no_effect_are_reported(
 ):
     if is_enabled:
         hostadam.enable()
-    trainer_with(**{"optim_args": "state_dtype=int8", **arguments}).train()
+    trainer_with(**{"optim_args": "state_dtype=int8", "max_steps": 1, **arguments}).train()
     assert sum(message in line for line in ours_in(caplog)) == 1
