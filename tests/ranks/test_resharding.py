@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, parallel
 import engines
 import hostadam
 import toys
+from hostadam._torch import shards
 from test_torch_parallel import fsdp1, fsdp2, start, whole_moments
 from toys import assert_near, assert_same
 
@@ -136,6 +137,19 @@ def test_save_a_distributed_checkpoint(shared):
     expected = losses, whole_moments(module, optimizer)
     if dist.get_rank() == 0:
         torch.save(expected, shared / "fsdp2.pt")
+
+
+@pytest.mark.parametrize(("options", "budget"), [({}, 1 << 16), (SMALL, 1 << 16), (SMALL, 1 << 20)])
+@pytest.mark.parametrize("wrap", [fsdp2, lambda module: module])
+def test_a_full_state_dict_loads_beside_state_on_the_gpu(wrap, options, budget):
+    source, target = (start_wide(wrap, **options, gpu_state_bytes=size) for size in (0, budget))
+    train(source, range(3))
+    restore(target, *gathered(source), FULL)
+    assert target[1].stats()["gpu_state_bytes"] > 0
+    by_param = (
+        [pair[1].state[p]["exp_avg_sq"] for p in pair[0].parameters()] for pair in (target, source)
+    )
+    assert_same(*([shards.local(moment) for moment in moments] for moments in by_param))
 
 
 @pytest.mark.usefixtures("deepspeed_engines")

@@ -4,7 +4,6 @@ Collectives run on the GPU, and torch leaves each result there until it has the 
 each one returns to the host before the next begins.
 """
 
-import itertools
 import sys
 from typing import Any
 
@@ -19,6 +18,7 @@ from hostadam._optim.adam import Adam
 from hostadam._optim.attach import ours
 from hostadam._options import Precision
 from hostadam._state import schema
+from hostadam._state.schema import State
 from hostadam._torch import shards
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
@@ -51,9 +51,8 @@ def _distribute_on_the_host(
             local[key] = local[key].cpu()
 
 
-def _in_format_for(param: Tensor, precision: Precision, entry: dict[str, Any]) -> dict[str, Any]:
-    """Returns a whole entry with this parameter's keys and shapes, and no int16 for collectives."""
-    precision = schema.precision_for(param, precision)
+def _in_format(entry: State, param: Tensor, precision: Precision) -> State:
+    """Returns a whole entry with the keys of a format, and with no int16 for collectives."""
     keys = {array.key for array in schema.arrays(param, {}, True, precision)}
     if not keys.issuperset(entry.keys() & set(schema.KEYS)):
         # The pages of this weight are never touched.
@@ -67,16 +66,24 @@ def _in_format_for(param: Tensor, precision: Precision, entry: dict[str, Any]) -
     }
 
 
-def _converted(state: dict[Any, Any], optimizers: Any, names: dict[Any, Any]) -> dict[Any, Any]:
+def _converted(state: dict[Any, Any], optimizer: Adam, names: dict[Any, Any]) -> dict[Any, Any]:
     """torch copies a full state dict key by key over the optimizer's own. An array of another
     format would be left beside the zeros that it was meant to replace."""
-    state = dict(state)
-    for optimizer in filter(None, map(ours, optimizers)):
-        for group in optimizer.param_groups:
-            for param in itertools.filterfalse(shards.is_delegated, group["params"]):
+    attach.create_state(optimizer)
+    state, own = dict(state), optimizer.state_dict()
+    for group, numbered in zip(optimizer.param_groups, own["param_groups"], strict=True):
+        for param, number in zip(group["params"], numbered["params"], strict=True):
+            if number in own["state"] and not shards.is_delegated(param):
+                precision = schema.precision_of(own["state"][number], Precision.of(group))
                 for name in filter(state.__contains__, names[param]):
-                    state[name] = _in_format_for(param, Precision.of(group), state[name])
+                    state[name] = _in_format(state[name], param, precision)
     return state
+
+
+def _own_on_the_host(get: Function, model: Any, optimizers: Any, info: Any) -> Any:
+    """A full state dict is copied over this one, which torch demands to be on a single device."""
+    own = get(model, optimizers, info)
+    return tree_map_only(Tensor, Tensor.cpu, own) if any(map(ours, optimizers)) else own
 
 
 @table.wraps(_MODULE, "_init_optim_state", "to create the state without gradients on the GPU")
@@ -102,6 +109,8 @@ def on_the_host(convert: Function, model: Any, optimizers: Any, *args: Any, **kw
 @table.wraps(_MODULE, "_load_optim_state_dict", "to convert and scatter the state on the host")
 def load(original: Function, model: Any, optimizers: Any, state_dict: Any, info: Any) -> None:
     if info.full_state_dict and not info.fsdp_modules and "state" in (state_dict or {}):
-        state = _converted(state_dict["state"], optimizers, info.fqn_param_mapping)
-        state_dict = {**state_dict, "state": state}
-    on_the_host(original, model, optimizers, state_dict, info)
+        for optimizer in filter(None, map(ours, optimizers)):
+            state = _converted(state_dict["state"], optimizer, info.fqn_param_mapping)
+            state_dict = {**state_dict, "state": state}
+    with wrapped(sys.modules[_MODULE], "_get_optim_state_dict", _own_on_the_host):
+        on_the_host(original, model, optimizers, state_dict, info)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hostadam import _core
+from hostadam import _core, _options
 from hostadam._options import Precision
 from hostadam._torch import layouts, shards
 
@@ -133,6 +133,16 @@ def precision_for(param: Tensor, precision: Precision) -> Precision:
     if is_sharded_int8 and not _shards_whole_blocks(param):
         return precision._replace(state_dtype="bfloat16")
     return precision
+
+
+def precision_of(state: Mapping[str, Any], chosen: Precision) -> Precision:
+    """Returns the format that `state` has, which on a GPU is not the one that its group chose."""
+    moments = state.get(INT8_MOMENTS[0], state.get(FLOAT_MOMENTS[0]))
+    low_bits = next((state[key] for key in WEIGHT_PRECISION if key in state), None)
+    return Precision(
+        chosen.state_dtype if moments is None else _options.state_dtype(moments.dtype),
+        chosen.weight_bits if low_bits is None else 24 if low_bits.dtype == torch.int8 else 32,
+    )
 
 
 def checkpoint_format(group: Mapping[str, Any]) -> int:
