@@ -20,7 +20,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from small_gpt import GPT, loss_of
 
 BARE, ON_GPU = "forward and backward", "fused AdamW on GPU"
-OURS, OVERLAPPED = "hostadam", "hostadam, overlap, bf16 state"
+OURS, OVERLAPPED = "hostadam", "hostadam, overlap"
 ZERO, REFLOW, PAGED = "ZeRO-Offload", "DeepSpeed Reflow", "bitsandbytes PagedAdamW8bit"
 # It cannot clip, and its weights and state are bf16, so it has less to do than the others.
 TORCHAO = "torchao offload, no clipping"
@@ -40,7 +40,7 @@ CONTENDERS = {
     BARE: Held(2, 0),
     ON_GPU: Held(6, 0),
     OURS: Held(2, 10),
-    OVERLAPPED: Held(2, 8),
+    OVERLAPPED: Held(2, 12),
     ZERO: Held(2, 18),
     REFLOW: Held(4, 16),
     PAGED: Held(4, 0),
@@ -92,15 +92,12 @@ def deepspeed_engine(model: torch.nn.Module, bucket_elements: int, zero: dict[st
 
 def make_stepper(name: str, model: torch.nn.Module, size: Size, threads: int) -> Any:
     params = model.parameters()
-    ours: dict[str, Any] = {"num_threads": threads, "max_grad_norm": MAX_NORM, **SETTINGS}
     # A bucket holds about one layer. The default of 1 GB would not overlap on a small model.
     bucket_elements = size.parameters // size.layers
     if name == OURS:
-        return hostadam.AdamW(params, **ours)
+        return hostadam.AdamW(params, num_threads=threads, max_grad_norm=MAX_NORM, **SETTINGS)
     if name == OVERLAPPED:
-        optimizer = hostadam.AdamW(params, state_dtype="bfloat16", **ours)
-        optimizer.overlap(model)
-        return optimizer
+        return hostadam.AdamW(params, num_threads=threads, overlap=True, **SETTINGS)
     if name == ON_GPU:
         return torch.optim.AdamW(params, fused=True, **SETTINGS)
     if name == ZERO:
@@ -147,7 +144,7 @@ class Loop:
         self.backward(loss)
         # Waiting for the GPU here would keep torchao from stepping during backward.
         step_start = time.perf_counter() if self.name == TORCHAO else now()
-        if self.name in (ON_GPU, PAGED):
+        if self.name in (ON_GPU, OVERLAPPED, PAGED):
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
         if self.stepper is not None:
             self.stepper.step()

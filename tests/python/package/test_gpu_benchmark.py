@@ -12,7 +12,7 @@ from twins import run_python
 
 @pytest.mark.parametrize(
     ("gpu_gb", "host_gb", "millions"),
-    [(84, 128, 976), (24, 64, 505), (24, 32, 236), (11.5, 64, 111), (6, 64, None), (84, 8, None)],
+    [(84, 128, 976), (24, 64, 505), (24, 34, 236), (11.5, 64, 111), (6, 64, None), (84, 8, None)],
 )
 def test_the_model_fits_the_card_and_the_host(monkeypatch, gpu_gb, host_gb, millions):
     # The benchmarks' harness sets variables for the peers.
