@@ -76,16 +76,15 @@ struct Float16Format {
   }
 };
 
-/// Gradients in bf16, for the loops that are bound by arithmetic.
-template <class Isa>
-struct BFloat16Gradients {
-  explicit BFloat16Gradients(const Spans& spans)
-      : data(static_cast<const std::uint16_t*>(spans.grad)) {}
+template <class Isa, class Format>
+struct Gradients {
+  explicit Gradients(const Spans& spans)
+      : data(static_cast<const typename Format::Stored*>(spans.grad)) {}
 
   void prefetch(std::size_t block) const { prefetch_block<Isa>(data + block); }
-  [[nodiscard]] Pair<Isa> load(std::size_t i) const { return BFloat16Format<Isa>::load(data + i); }
+  [[nodiscard]] Pair<Isa> load(std::size_t i) const { return Format::load(data + i); }
 
-  const std::uint16_t* data;
+  const typename Format::Stored* data;
 };
 
 /// Calls `body` with the format that stores `dtype`.
@@ -96,7 +95,7 @@ auto with_format(DType dtype, const Body& body) {
   return body(Float32Format<Isa>{});
 }
 
-/// Gradients in any format. The branch is always predicted, and saves compiling each loop thrice.
+/// Gradients in any format. This saves compiling a loop three times, and costs it a branch.
 template <class Isa>
 struct AnyGradients {
   explicit AnyGradients(const Spans& spans) : data(spans.grad), dtype(spans.grad_dtype) {}

@@ -64,10 +64,10 @@ void adam_formula(Pair<Isa>& w, Moments<Isa>& moments, const Pair<Isa>& grad, fl
 }
 
 // The arguments come by value so that the compiler knows that no store changes them.
-template <class Isa, class Gradients, class Weight, class Codec, class Terms>
+template <class Isa, class Grad, class Weight, class Codec, class Terms>
 [[gnu::flatten, gnu::noinline]] void adam_loop(const Spans spans, Weight weight, const Codec codec,
                                                const Coefficients c, const Terms terms) {
-  const Gradients grad(spans);
+  const Grad grad(spans);
   const auto prefetch = [&](std::size_t block) {
     weight.prefetch(block);
     grad.prefetch(block);
@@ -101,7 +101,8 @@ void update_blocks(const Spans& spans, const Coefficients& coefficients) {
     with_reduced_codec<Order>(spans, [&](auto codec) {
       const auto run = [&](auto chosen) {
         with_bf16_codec<Order>(spans, coefficients.weight_noise_key, [&](auto weight) {
-          adam_loop<Order, BFloat16Gradients<Order>>(spans, weight, codec, coefficients, chosen);
+          adam_loop<Order, Gradients<Order, BFloat16Format<Order>>>(spans, weight, codec,
+                                                                    coefficients, chosen);
         });
       };
       if (terms.coupled || terms.from_gradient) {
@@ -116,7 +117,14 @@ void update_blocks(const Spans& spans, const Coefficients& coefficients) {
   }
   with_weight_codec<Isa>(spans, coefficients.weight_noise_key, [&](auto weight) {
     with_moment_codec<Isa>(spans, [&](auto codec) {
-      adam_loop<Isa, AnyGradients<Isa>>(spans, weight, codec, coefficients, terms);
+      // A loop with fma in software is slow to compile, and too long to notice a branch.
+      if constexpr (requires(Floats<Isa> x) { Isa::fma(x, x, x); }) {
+        adam_loop<Isa, AnyGradients<Isa>>(spans, weight, codec, coefficients, terms);
+      } else {
+        with_format<Isa>(spans.grad_dtype, [&]<class Format>(Format) {
+          adam_loop<Isa, Gradients<Isa, Format>>(spans, weight, codec, coefficients, terms);
+        });
+      }
     });
   });
 }
