@@ -9,6 +9,7 @@ from simulation import COSTS, simulated_gpu  # isort: skip
 
 import argparse
 import functools
+import gc
 import statistics
 import time
 from pathlib import Path
@@ -258,6 +259,13 @@ def main() -> None:
     if args.draw:
         draw(args.draw)
         return
+    # These come first, while the process has not yet held the large models.
+    costs = [
+        f"{hook_microseconds(*case):.0f}" for case in ((None, False), (None, True), (1, False))
+    ]
+    # A full collection of torch's own objects would take longer than an update.
+    gc.collect()
+    gc.freeze()
     cases = [(name, clips) for name in MODELS for clips in (True, False)]
     with replaced(early, "_checksum", simulated_checksum):
         rows = [row for case in cases for row in hidden_shares(*case, args.rounds)]
@@ -266,9 +274,6 @@ def main() -> None:
     peaks = [f"{peak_gpu_bytes(outside):.2f}" for outside in (False, True)]
     header = ["simulated", "max_grad_norm", "clip_grad_norm_"]
     harness.print_table(header, [["peak GPU bytes a parameter", *peaks]])
-    costs = [
-        f"{hook_microseconds(*case):.0f}" for case in ((None, False), (None, True), (1, False))
-    ]
     header = ["hooks", "overlap", "with clip_grad_norm_", "early start"]
     harness.print_table(header, [["us a tensor a step", *costs]])
 

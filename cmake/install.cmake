@@ -43,6 +43,6 @@ install(FILES LICENSE NOTICE third_party/licences/xsimd.txt TYPE DOC)
 
 configure_package_config_file(cmake/hostadamConfig.cmake.in hostadamConfig.cmake
   INSTALL_DESTINATION "${package}")
-write_basic_package_version_file(hostadamConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(hostadamConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES cmake/hostadamTorch.cmake "${PROJECT_BINARY_DIR}/hostadamConfig.cmake"
   "${PROJECT_BINARY_DIR}/hostadamConfigVersion.cmake" DESTINATION "${package}")

@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(hostadam_examples LANGUAGES CXX)
 
-find_package(hostadam 0.1 REQUIRED OPTIONAL_COMPONENTS libtorch)
+find_package(hostadam 0.2 REQUIRED OPTIONAL_COMPONENTS libtorch)
 
 add_executable(plain_spans plain_spans.cpp)
 target_link_libraries(plain_spans PRIVATE hostadam::hostadam)

@@ -13,6 +13,7 @@ from hostadam._overlap.gradient_operators import OffloadedGradient
 from hostadam._overlap.host_gradient import HostGradient, StartEarly
 from hostadam._overlap.offloader import Offloader
 from hostadam._torch import layouts, shards, watching
+from hostadam._torch.dispatch import Geometry
 
 _clock = itertools.count(1)
 
@@ -44,7 +45,7 @@ class ParameterHooks:
         self._param = weakref.ref(param)
         self._had_a_gradient = self._keeps_on_device = False
         self._checked: tuple[Any, ...] = ()
-        self._strides: tuple[int, ...] | None = None
+        self._geometry: Geometry | None = None
         self._handles = [param.register_post_accumulate_grad_hook(self)]
         if offloader is not None:
             self._handles.append(param.register_hook(self._before_accumulating))
@@ -76,30 +77,30 @@ class ParameterHooks:
         if type(param) not in shards.PLAIN_TYPES:
             _await_fsdp_offload(param)
             grad = shards.local_grad(param, grad)
-        if (strides := self._strides_for(param, grad)) is None:
+        if (geometry := self._geometry_for(param, grad)) is None:
             return
-        if grad.stride() != strides or grad.is_neg():
-            grad = grad.new_empty_strided(grad.shape, strides).copy_(grad)
+        if grad.stride() != geometry.stride or grad.is_neg():
+            grad = grad.new_empty_strided(geometry.size, geometry.stride).copy_(grad)
         else:
             grad = cuda_graphs.safe_to_download(grad)
-        gradient = HostGradient(self._offloader, self.inbox, grad, self._start_early)
+        gradient = HostGradient(self._offloader, self.inbox, grad, geometry, self._start_early)
         gradient.add(grad)
-        param.grad = shards.sharded_like(param, OffloadedGradient(gradient, gradient.geometry))
+        param.grad = shards.sharded_like(param, OffloadedGradient(gradient, geometry))
 
-    def _strides_for(self, param: Tensor, grad: Tensor) -> tuple[int, ...] | None:
+    def _geometry_for(self, param: Tensor, grad: Tensor) -> Geometry | None:
         """Returns None for a gradient that the kernel will not take, which then stays in place."""
         if grad.layout != torch.strided or shards.is_fsdp1(param):
             return None
         weight = shards.local(param)
         kind = type(grad), grad.dtype, grad.device, weight.dtype, weight.shape, weight.stride()
         if kind != self._checked:
-            self._checked, self._strides = kind, None
+            self._checked, self._geometry = kind, None
             try:
                 layouts.check_pair(weight, grad)
             except ValueError:
                 return None
-            self._strides = layouts.dense_strides(weight)
-        return self._strides
+            self._geometry = Geometry(weight.shape, layouts.dense_strides(weight), 0)
+        return self._geometry
 
 
 def _reclaim_gradient(param: Tensor) -> bool:

@@ -32,10 +32,15 @@ class HostGradient:
     """
 
     def __init__(
-        self, offloader: Offloader, inbox: Inbox, like: Tensor, start_early: StartEarly
+        self,
+        offloader: Offloader,
+        inbox: Inbox,
+        like: Tensor,
+        geometry: Geometry,
+        start_early: StartEarly,
     ) -> None:
         self._offloader, self.inbox, self._start_early = offloader, inbox, start_early
-        self.geometry = Geometry(like.shape, like.stride(), 0)
+        self.geometry = geometry
         self.dtype, self.device = like.dtype, like.device
         self.on_device: Tensor | None = None
         # This many micro-batches have been added since it was last zero.
@@ -43,17 +48,13 @@ class HostGradient:
         # A single gradient is kept as it came, unless sums are narrower than that.
         is_narrow = offloader.sum_dtype != torch.float32
         dtypes = (offloader.sum_dtype,) if is_narrow else (self.dtype, torch.float32)
-        tensor = inbox.recycled()
-        if (
-            tensor is None
-            or tensor.dtype not in dtypes
-            or (tensor.shape, tensor.stride()) != self.geometry[:2]
-        ):
+        tensor = inbox.recycled(geometry)
+        if tensor is None or tensor.dtype not in dtypes:
             tensor = offloader.host_tensor(inbox, like, dtypes[0])
         self._use(tensor)
 
     def _use(self, tensor: Tensor) -> None:
-        self.inbox.lend(tensor, self)
+        self.inbox.lend(tensor, self.geometry, self)
         self.buffer = _core.GradientBuffer(tensor)
 
     def belongs_to(self, offloader: Offloader) -> bool:

@@ -12,6 +12,7 @@ from hostadam._host import memory
 from hostadam._state.schema import Array
 from hostadam._state.store import Store
 from hostadam._torch import layouts
+from hostadam._torch.dispatch import Geometry
 
 
 class Inbox:
@@ -24,6 +25,7 @@ class Inbox:
     def __init__(self, param: Tensor) -> None:
         self.param = weakref.ref(param)
         self._tensor: Tensor | None = None
+        self._geometry: Geometry | None = None
         self._holder: Callable[[], Any] = lambda: None
         self._untouched: dict[torch.dtype, Tensor] = {}
         # This many gradients were added up in the last step.
@@ -36,12 +38,12 @@ class Inbox:
     def note_step(self, count: int) -> None:
         self.usual_count = count
 
-    def recycled(self) -> Tensor | None:
+    def recycled(self, geometry: Geometry) -> Tensor | None:
         """Returns the last gradient's host tensor, unless someone has kept that gradient."""
-        return self._tensor if self._holder() is None else None
+        return self._tensor if self._holder() is None and geometry == self._geometry else None
 
-    def lend(self, tensor: Tensor, holder: object) -> None:
-        self._tensor, self._holder = tensor, weakref.ref(holder)
+    def lend(self, tensor: Tensor, geometry: Geometry, holder: object) -> None:
+        self._tensor, self._geometry, self._holder = tensor, geometry, weakref.ref(holder)
 
     def release(self) -> None:
         self._tensor = None
