@@ -18,10 +18,13 @@ STOCK = {
     "dpo": {"dtype": "float32", "bf16": False, "optim": "adamw_torch"},
 }
 EDITS = {"sft": {}, "dpo": {"optim": "hostadam", "optim_args": "state_dtype=float32"}}
-# Most of a run's time is its imports, so the runs that only serve for comparison share a process.
+# Most of a run's time is its imports, so the stock runs and then the resumed ones share a process.
 SEVERAL_RUNS = """
 import gc, json, runpy, sys
 for stage, config in json.loads(sys.argv[1]):
+    if "-from-" in config:
+        import hostadam
+        hostadam.enable(overlap=True, state_dtype="int8")
     sys.argv[1:] = ["--config", config]
     runpy.run_module(f"trl.scripts.{stage}", run_name="__main__")
     gc.collect()
@@ -44,21 +47,17 @@ def runs(tmp_path_factory):
         }
         return write_config(folder, f"{stage}-{name}", **settings)
 
-    def in_one_process(prefix, configs):
-        output = execute(folder, [*prefix, sys.executable, "-c", SEVERAL_RUNS, json.dumps(configs)])
-        for (_, file), text in zip(configs, output.split("end of the run")[:-1], strict=True):
-            found[Path(file).stem] = Run(folder / Path(file).stem, text)
-
-    in_one_process([], [(stage, config(stage, "stock")) for stage in STOCK])
-    resumes = []
+    others = [(stage, config(stage, "stock")) for stage in STOCK]
     for stage, edits in EDITS.items():
         command = [Path(sys.executable).with_name("trl"), stage, "--config"]
         output = execute(folder, [*hostadam_run(*FLAGS), *command, config(stage, "ours", **edits)])
         found[f"{stage}-ours"] = Run(folder / f"{stage}-ours", output)
         for source in ("ours", "stock"):
             start = {"resume_from_checkpoint": f"{stage}-{source}/checkpoint-2"}
-            resumes.append((stage, config(stage, f"from-{source}", **edits, **start)))
-    in_one_process(hostadam_run(*FLAGS), resumes)
+            others.append((stage, config(stage, f"from-{source}", **edits, **start)))
+    output = execute(folder, [sys.executable, "-c", SEVERAL_RUNS, json.dumps(others)])
+    for (_, file), text in zip(others, output.split("end of the run")[:-1], strict=True):
+        found[Path(file).stem] = Run(folder / Path(file).stem, text)
     return found
 
 
