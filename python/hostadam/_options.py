@@ -131,10 +131,6 @@ class Precision(NamedTuple):
         return Precision(**{key: _OPTIONAL[key](group[key]) for key in keys})
 
 
-def state_dtype_of(group: Mapping[str, Any]) -> str:
-    return state_dtype(group["state_dtype"]) if "state_dtype" in group else "float32"
-
-
 # Groups have these keys only where the user gave them, so that by default they are exactly torch's.
 _OPTIONAL: dict[str, Callable[[Any], Any]] = {
     "state_dtype": state_dtype,

@@ -263,11 +263,12 @@ class Adam(torch.optim.Adam):
     def state_dict(self) -> dict[str, Any]:
         """As in torch, the tensors have the live state's memory, and are not copies."""
         with self._runner.exclusive(self.state):
-            live, self.state = self.state, self._runner.savable(self.state)
-            try:
-                state_dict: dict[str, Any] = super().state_dict()
-            finally:
-                self.state = live
+            state = self._runner.savable(self.state)
+            # torch reads `self.state`, and a shallow copy can have another.
+            source = self if state is self.state else copy.copy(self)
+            if source is not self:
+                vars(source)["state"] = state
+            state_dict: dict[str, Any] = super(Adam, source).state_dict()
             if isinstance(state_dict.get("state"), dict):
                 state_dict["state"] = checkpoint.exported(state_dict["state"])
         checkpoint.mark(state_dict.get("param_groups", []), self.param_groups)

@@ -79,6 +79,10 @@ class Overlap(Executor):
         return self.settings.is_optional
 
     @property
+    def has_begun_a_step(self) -> bool:
+        return bool(self._early)
+
+    @property
     def gradient_bytes(self) -> int:
         return sum(hooks.inbox.nbytes for hooks in self._hooks.values() if hooks.inbox)
 

@@ -5,7 +5,8 @@ the host. Any other runs on a temporary copy on the gradient's device.
 """
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class _Numbers:
     """Reads a factor on a GPU once, however many gradients it is applied to."""
 
     def __init__(self) -> None:
-        self._last: tuple[Any, int | None, float] = None, None, 0.0
+        self._last: tuple[Callable[[], Any], int | None, float] = lambda: None, None, 0.0
 
     def read(self, value: Any) -> float | None:
         """Returns None for anything but a real number or a plain tensor that holds one."""
@@ -44,9 +45,9 @@ class _Numbers:
         if value.is_cpu:
             return float(value)
         tensor, version, number = self._last
-        if tensor is not value or version is None or version != watching.version(value):
+        if tensor() is not value or version is None or version != watching.version(value):
             number = float(value)
-            self._last = value, watching.version(value), number
+            self._last = weakref.ref(value), watching.version(value), number
         return number
 
 

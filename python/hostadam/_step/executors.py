@@ -38,6 +38,11 @@ class Executor:
         return False
 
     @property
+    def has_begun_a_step(self) -> bool:
+        """Whether it has started updates that the next `step()` is to finish."""
+        return False
+
+    @property
     def gradient_bytes(self) -> int:
         """The host memory that it holds for gradients."""
         return 0

@@ -115,15 +115,18 @@ class GpuState:
         return chosen
 
     def arrange(
-        self, groups: list[Group], state: States, store: Store, profile: Profile, rank: Rank
+        self, groups: list[Group], state: States, store: Store, profile: Profile, rank: Rank | None
     ) -> None:
-        """Runs before a step. The choice stays for as long as the parameters stay as they are."""
+        """Runs before a step. The choice stays for as long as the parameters stay as they are.
+
+        Without `rank` it stays in any case, because a part of the step has already begun.
+        """
         kinds = tuple(
             (id(p), p.requires_grad, p.dtype, p.device, p.shape, group["amsgrad"])
             for group in groups
             for p in group["params"]
         )
-        if kinds != self._chosen_for:
+        if rank is not None and kinds != self._chosen_for:
             chosen = self._choose(groups, state, rank)
             for key, (param, group) in self._chosen.items():
                 if key not in chosen and state.get(param):
@@ -175,7 +178,7 @@ class GpuState:
         A distributed load demands the keys that its own state has, whatever its budget. So where a
         sharded parameter's group has other keys, it is saved in the group's format.
         """
-        converted = dict(state)
+        converted = {}
         for param, group in self._chosen.values():
             if shards.is_dtensor(param) and (entry := state.get(param)):
                 precision = schema.precision_for(param, Precision.of(group))
@@ -186,7 +189,7 @@ class GpuState:
                     (converted[param],) = store.prepare(
                         [Wanted(param, entry, False, precision)], profile
                     )
-        return converted
+        return {**state, **converted} if converted else state
 
 
 def _own_copy(saved: SavedEntry, live: States) -> SavedEntry:

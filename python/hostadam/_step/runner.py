@@ -236,7 +236,8 @@ class Runner:
     @torch.no_grad()
     def _arrange(self, groups: list[Group], state: States) -> None:
         self.executor.wait()
-        self.gpu_state.arrange(groups, state, self.store, self.profile, self.executor.forward_rank)
+        rank = None if self.executor.has_begun_a_step else self.executor.forward_rank
+        self.gpu_state.arrange(groups, state, self.store, self.profile, rank)
 
     def _apply(self, executor: Executor, plan: Plan, request: StepRequest) -> stats.NativeSeconds:
         if plan.needs_preparing:

@@ -55,6 +55,7 @@ def test_dropping_the_model_and_the_optimizer_frees_the_weights(allocated, late_
     optimizer = hostadam.AdamW(model.parameters())
     optimizer.overlap(model)
     model(torch.ones(1, WIDTH, device="cuda")).sum().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
     optimizer.step()
     if clears:
         optimizer.zero_grad()

@@ -157,6 +157,22 @@ def test_the_budget_is_never_exceeded(dtype, budget):
     assert 0.6 * budget < torch.cuda.max_memory_allocated() - before + kept <= budget
 
 
+def test_a_layer_on_the_gpu_may_be_frozen_under_an_early_start():
+    def run(micro_batches):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4))).cuda()
+        optimizer = hostadam.AdamW(model.parameters(), gpu_state_bytes="70KiB")
+        optimizer.overlap(micro_batches=micro_batches)
+        for step in range(4):
+            model[0].requires_grad_(step < 2)
+            model(torch.ones(64, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return snapshot(optimizer)
+
+    torch.testing.assert_close(run(1), run(None), check_device=False)
+
+
 def test_a_bad_size():
     with pytest.raises(ValueError, match="gpu_state_bytes must be a number of bytes or a size"):
         hostadam.AdamW([torch.ones(1)], gpu_state_bytes="-1GiB")

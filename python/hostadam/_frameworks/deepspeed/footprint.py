@@ -16,7 +16,8 @@ def of(engine: Any) -> tuple[int, int]:
     if hasattr(zero, "backup_optimizer"):
         masters = [(master, group) for master, group in masters if master.is_cpu]
     moments = sum(
-        master.numel() * schema.bytes_per_element(_options.state_dtype_of(group), master.dtype)
+        master.numel()
+        * schema.bytes_per_element(_options.Precision.of(group).state_dtype, master.dtype)
         for master, group in masters
     )
 
