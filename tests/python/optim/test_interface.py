@@ -16,7 +16,8 @@ from twins import Twins, assert_same_bits, snapshot
 def test_arguments_defaults_and_state_keys_are_torchs(name):
     ours = dict(inspect.signature(getattr(hostadam, name)).parameters)
     theirs = inspect.signature(getattr(torch.optim, name)).parameters
-    for extra in ("state_dtype", "seed", "num_threads", "max_grad_norm", "grad_norm_group"):
+    formats = "state_dtype", "weight_bits", "accumulation_dtype", "seed", "gpu_state_bytes"
+    for extra in (*formats, "num_threads", "max_grad_norm", "grad_norm_group", "overlap"):
         assert ours.pop(extra).kind is inspect.Parameter.KEYWORD_ONLY
     assert [(p.name, p.kind, p.default) for p in ours.values()] == [
         (p.name, p.kind, p.default) for p in theirs.values()
