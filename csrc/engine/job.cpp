@@ -52,8 +52,7 @@ void validate(const TensorUpdate& tensor) {
 }
 
 /// Parks a piece, and does the rest of the job on each block of it while that is in the cache.
-void park(const Kernel& kernel, const Job& job, const Spans& piece, std::size_t offset,
-          std::byte* parked) {
+void park(const Kernel& kernel, const Job& job, const Spans& piece, std::size_t offset) {
   const Parked& place = job.tensor.parked;
   const bool is_early = job.tensor.action == Action::UpdateEarly;
   const bool widens = is_early && place.dtype != piece.weight_dtype;
@@ -62,7 +61,8 @@ void park(const Kernel& kernel, const Job& job, const Spans& piece, std::size_t 
   for (std::size_t done = 0; done < piece.count;) {
     const std::size_t room = kSumBlockElements - ((offset + done) % kSumBlockElements);
     Spans run = piece.slice(done, in_blocks ? std::min(room, piece.count - done) : piece.count);
-    void* target = parked + (done * element_bytes(place.dtype));
+    void* target =
+        static_cast<std::byte*>(place.data) + ((offset + done) * element_bytes(place.dtype));
     double* sum = job.wants_sum() ? &job.block_sums[(offset + done) / kSumBlockElements] : nullptr;
     const bool rounds = place.dtype != run.grad_dtype && place.dtype != DType::Float32;
     if (!is_early || place.accumulate || rounds) {
@@ -107,13 +107,14 @@ void update_strided(const Kernel& kernel, const Job& job, const Spans& piece, st
 
 void Job::perform(const Kernel& kernel, Spans piece, std::size_t offset) const {
   const Parked& place = tensor.parked;
-  auto* parked = static_cast<std::byte*>(place.data);
-  if (parked != nullptr) parked += offset * element_bytes(place.dtype);
+  const auto parked = [&] {
+    return static_cast<std::byte*>(place.data) + (offset * element_bytes(place.dtype));
+  };
 
   switch (tensor.action) {
     case Action::Update:
-      if (parked != nullptr) {
-        piece.grad = parked;
+      if (place.data != nullptr) {
+        piece.grad = parked();
         piece.grad_dtype = place.dtype;
       }
       if (tensor.weight_layout.empty()) {
@@ -126,10 +127,10 @@ void Job::perform(const Kernel& kernel, Spans piece, std::size_t offset) const {
       break;
     case Action::Park:
     case Action::UpdateEarly:
-      park(kernel, *this, piece, offset, parked);
+      park(kernel, *this, piece, offset);
       break;
     case Action::Deliver:
-      kernel.transfer({piece.count, piece.weight, piece.weight_dtype, parked, place.dtype});
+      kernel.transfer({piece.count, piece.weight, piece.weight_dtype, parked(), place.dtype});
       break;
   }
 }

@@ -247,7 +247,7 @@ TEST_P(RoundingTest, EachElementRoundsWithoutBiasAndApartFromOthersAndFromTheLas
 
 TEST_P(RoundingTest, AStepOfShortWeightsIsThatOf32BitsRoundedForAnyCutAndInstructionSet) {
   const Kernel narrowest(Kernel::available().back());
-  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp): the test is to be the same in every run
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): every run is the same
   for (const WeightBits bits : {WeightBits::Bits24, WeightBits::Bits16}) {
     for (const StateDType state : kReduced) {
       for (const Format& format : every_format()) {

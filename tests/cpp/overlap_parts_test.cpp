@@ -24,7 +24,7 @@ TEST(ByteBudget, OneOversizedGradientLeavesTheBudgetToTheOthers) {
 }
 
 TEST(AddressIndex, AgreesWithALookAtEveryByte) {
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): every run is the same
   for (int round = 0; round < 200; ++round) {
     std::vector<AddressIndex::Range> ranges;
     std::vector<std::size_t> last_by_byte(128);
