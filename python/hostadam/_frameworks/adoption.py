@@ -92,12 +92,12 @@ def _without_hooks(function: Any) -> Any:
 
 def _overridden_by_subclass(kind: type, family: Family, counterpart: type[Adam]) -> str | None:
     """A subclass may add what it likes, as long as it replaces nothing but the constructor."""
-    stock = next(base for base in kind.__mro__ if not family.is_users(base))
-    for name in sorted({*dir(stock), *dir(counterpart)} - {"__init__", "__repr__"}):
-        for base in kind.__mro__[: kind.__mro__.index(stock)]:
+    library_class = next(base for base in kind.__mro__ if not family.is_users(base))
+    for name in sorted({*dir(library_class), *dir(counterpart)} - {"__init__", "__repr__"}):
+        for base in kind.__mro__[: kind.__mro__.index(library_class)]:
             own = _without_hooks(vars(base).get(name))
             is_behaviour = callable(own) or isinstance(own, property | classmethod)
-            if is_behaviour and own is not _without_hooks(getattr(stock, name, None)):
+            if is_behaviour and own is not _without_hooks(getattr(library_class, name, None)):
                 return f"it has its own {name}()"
     return None
 

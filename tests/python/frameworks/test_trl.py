@@ -35,6 +35,7 @@ for stage, config in json.loads(sys.argv[1]):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     pytest.importorskip("bitsandbytes")
+    pytest.importorskip("trl")
     folder, found = tmp_path_factory.mktemp("trl"), {}
     front_ends.write_model_and_data(folder)
 

@@ -1,13 +1,13 @@
 """The example of a job that cannot be edited, started as its docstring says."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+from front_ends import execute, hostadam_run
 
 ROOT = Path(__file__).parents[3]
 RANKS = min(torch.cuda.device_count(), 2)
@@ -15,26 +15,11 @@ RANKS = min(torch.cuda.device_count(), 2)
 pytestmark = pytest.mark.frameworks
 
 
-def launch(*program, prefix=(), **environment):
+def launch(config, prefix, **environment):
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    settings = {
-        "DS_ACCELERATOR": "cuda",
-        "DS_SKIP_CUDA_CHECK": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-    result = subprocess.run(
-        [*prefix, *torchrun, *rendezvous, *map(str, program)],
-        cwd=ROOT,
-        env={**os.environ, **settings, **environment},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stdout[-15000:]
-    return result.stdout
+    command = [*prefix, *torchrun, *rendezvous, ROOT / "examples/yaml_trainer.py", config]
+    return execute(config.parent, command, gpus=RANKS, **environment)
 
 
 def test_the_yaml_job_moves_to_hostadam_with_no_edit(tmp_path):
@@ -45,18 +30,18 @@ def test_the_yaml_job_moves_to_hostadam_with_no_edit(tmp_path):
 
     def run(name, *prefix, **environment):
         folder = tmp_path / name
-        changes = {"output_dir": str(folder), "max_steps": 4}
+        zero = str(ROOT / config["deepspeed"])
+        changes = {"output_dir": str(folder), "max_steps": 4, "deepspeed": zero}
         path = tmp_path / f"{name}.yaml"
         path.write_text(yaml.safe_dump({**config, **changes}))
-        output = launch(ROOT / "examples/yaml_trainer.py", path, prefix=prefix, **environment)
+        output = launch(path, prefix, **environment)
         history = json.loads((folder / "checkpoint-4/trainer_state.json").read_text())
         (file,) = folder.glob("checkpoint-4/*/*rank_0_*optim_states.pt")
         saved = torch.load(file, weights_only=False)["optimizer_state_dict"]
         return output, [entry["loss"] for entry in history["log_history"]], saved
 
     extensions = tmp_path / "extensions"
-    hostadam_run = [sys.executable, "-m", "hostadam", "run", "--"]
-    output, losses, ours = run("ours", *hostadam_run, TORCH_EXTENSIONS_DIR=str(extensions))
+    output, losses, ours = run("ours", *hostadam_run(), TORCH_EXTENSIONS_DIR=str(extensions))
     _, stock_losses, stock = run("stock")
 
     assert output.count("hostadam: took over the config's adamw") == 1

@@ -29,7 +29,6 @@ TRAINING_ARGUMENTS = {
     "skip_memory_metrics": False,
 }
 _ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "0",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "GRADIO_ANALYTICS_ENABLED": "False",
@@ -88,8 +87,9 @@ def hostadam_run(*flags):
     return [sys.executable, "-m", "hostadam", "run", *flags, "--"]
 
 
-def execute(folder, command, **environment):
+def execute(folder, command, gpus=1, **environment):
     """Returns all that the command printed."""
+    environment.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
     result = subprocess.run(
         command,
         cwd=folder,
