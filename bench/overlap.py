@@ -178,8 +178,8 @@ def peak_gpu_bytes(outside: bool) -> float:
 
 
 def hook_microseconds(micro_batches: int | None, clips: bool = False) -> float:
-    """What overlap adds to an iteration, for each tensor. The mode stays on for the whole
-    forward, as it is when the update lasts that long."""
+    """What overlap adds to an iteration, for each tensor. The mode stays on until the forward
+    reaches the last layer, as it does when the update lasts that long."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 8}
@@ -190,7 +190,7 @@ def hook_microseconds(micro_batches: int | None, clips: bool = False) -> float:
         optimizer = hostadam.AdamW(model.parameters(), num_threads=1)
         optimizer.overlap(model if overlaps else None, micro_batches=micro_batches)
         if isinstance(overlap := optimizer._runner.executor, Overlap):
-            overlap._guard._background = StillUpdating(overlap._background)  # type: ignore[assignment]
+            overlap._guard._background = SlowUpdate(overlap._background, model)  # type: ignore[assignment]
         return functools.partial(iterate, model, optimizer)
 
     def iterate(model: Any, optimizer: hostadam.AdamW) -> None:
@@ -210,11 +210,14 @@ def hook_microseconds(micro_batches: int | None, clips: bool = False) -> float:
     return added / ITERATIONS / (24 * 9 + 3) * 1e6
 
 
-class StillUpdating:
-    is_updating = True
+class SlowUpdate:
+    """Tells the guard that the update lasts from the step until the head is about to run."""
 
-    def __init__(self, background: Any) -> None:
+    def __init__(self, background: Any, model: Any) -> None:
         self.await_update, self.await_all = background.await_update, background.await_all
+        self.is_updating = True
+        model.model.register_forward_hook(lambda *_: setattr(self, "is_updating", False))
+        model.lm_head.register_forward_hook(lambda *_: setattr(self, "is_updating", True))
 
 
 def draw(path: Path) -> None:

@@ -1,5 +1,6 @@
 #include "host/background_thread.h"
 
+#include <chrono>
 #include <utility>
 
 namespace hostadam {
@@ -19,8 +20,17 @@ void BackgroundThread::post(std::function<void()> task) {
   {
     const std::scoped_lock lock(mutex_);
     tasks_.push_back(std::move(task));
+    has_tasks_ = true;
   }
   changed_.notify_one();
+}
+
+/// During backward, tasks come in quick succession. Waking a thread that sleeps would cost their
+/// poster, which launches the GPU's work, more than all the rest of a submission.
+void BackgroundThread::linger() const {
+  using Clock = std::chrono::steady_clock;
+  const auto end = Clock::now() + std::chrono::microseconds(200);
+  while (!has_tasks_ && Clock::now() < end) std::this_thread::yield();
 }
 
 void BackgroundThread::work() {
@@ -30,8 +40,10 @@ void BackgroundThread::work() {
     if (tasks_.empty()) return;
     const std::function<void()> task = std::move(tasks_.front());
     tasks_.pop_front();
+    has_tasks_ = !tasks_.empty();
     lock.unlock();
     task();
+    linger();
     lock.lock();
   }
 }

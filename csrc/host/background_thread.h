@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <list>
@@ -21,10 +22,13 @@ class BackgroundThread {
 
  private:
   void work();
+  void linger() const;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::list<std::function<void()>> tasks_;
+  /// The mutex guards its changes, and linger() reads it without.
+  std::atomic<bool> has_tasks_ = false;
   bool closing_ = false;
   std::thread thread_;
 };

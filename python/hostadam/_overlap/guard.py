@@ -77,14 +77,14 @@ class Guard(TorchFunctionMode):
                 self._background.await_update()
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
-        if not self._background.is_updating or (
+        needs_it_all = isinstance(module, torch.jit.ScriptModule) or (
             not module.training and isinstance(module, _MODE_SENSITIVE)
-        ):
-            self.wait_and_disarm()
-        elif isinstance(module, torch.jit.ScriptModule):
-            self._background.await_update()
-        elif params := watching.own_parameters(module):
+        )
+        if params := watching.own_parameters(module):
             self._await_wrapped(self._await_tensors(params, None) or [])
+        # The last layer's wait ends the update, which spares the loss and the clipping the mode.
+        if needs_it_all or not self._background.is_updating:
+            self.wait_and_disarm()
 
     def arm(self) -> None:
         """The mode goes beneath any that a `with` block will pop."""

@@ -142,6 +142,18 @@ def test_a_layer_waits_only_for_its_own_weights(simulator):
     assert (changed[0], changed[-1]) == (True, False)
 
 
+def test_the_last_layers_wait_takes_the_mode_off(simulator):
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(2))).cuda()
+    optimizer, x = hostadam.AdamW(model.parameters(), overlap=True), torch.ones(512, device="cuda")
+    model(x).sum().backward()
+    optimizer.synchronize()
+    simulator.configure(copy_us=20_000)
+    optimizer.step()
+    assert torch._C._len_torch_function_stack() == 1
+    model(x)
+    assert torch._C._len_torch_function_stack() == 0
+
+
 def test_an_alias_made_before_the_step():
     model = nn.Linear(4096, 4096, bias=False)
     alias = model.weight.detach().view(-1)[-3:]

@@ -1,10 +1,12 @@
 """hostadam.overlap(x) in one process, where gradients leave their device."""
 
+import json
 import pickle
 
 import pytest
 import torch
 
+import front_ends
 import hostadam
 from help_text import causal_lm, samples_for
 from overlapped import Awkward
@@ -77,6 +79,34 @@ def test_transformers_retries_after_running_out_of_memory_in_a_backward(tmp_path
     settings = {"fails_at": 4, "max_grad_norm": 0, "auto_find_batch_size": True}
     plain, ours = (train_with_transformers(tmp_path, early, **settings) for early in (None, True))
     assert_same_training(ours[0], plain[0])
+
+
+def test_a_trl_trainer(tmp_path):
+    trl = pytest.importorskip("trl")
+    from datasets import Dataset
+
+    front_ends.write_model_and_data(tmp_path)
+    pairs = Dataset.from_list(json.loads((tmp_path / "dpo/train.json").read_text()))
+
+    def train(overlaps):
+        arguments = trl.DPOConfig(
+            tmp_path, max_steps=3, per_device_train_batch_size=1, gradient_accumulation_steps=2,
+            optim="hostadam", adam_epsilon=1e-4, learning_rate=0.001, bf16=False,
+            model_init_kwargs={"dtype": "float32"}, save_strategy="no", report_to="none",
+        )  # fmt: skip
+        arguments._n_gpu = 1
+        trainer = trl.DPOTrainer(str(tmp_path / "model"), args=arguments, train_dataset=pairs)
+        if overlaps:
+            hostadam.overlap(trainer)
+        kinds = set()
+        trainer.create_optimizer().register_step_pre_hook(
+            lambda *_: kinds.add(type(trainer.model.lm_head.weight.grad))
+        )
+        trainer.train()
+        assert (torch.Tensor not in kinds) == overlaps
+        return trainer.optimizer.optimizer
+
+    assert_same_training(train(True), train(False))
 
 
 @pytest.mark.gpu
