@@ -36,6 +36,8 @@ def test_overlap_acts_on_reduced_gradients(name, dtype, early):
             module.zero_grad(set_to_none=step != 2)
         offloaded = optimizer.stats()["host_bytes"]["gradients"]
         assert (offloaded > 0) == (overlaps and name != "ddp")
+        if overlaps:
+            assert optimizer.stats()["overlap"]["early_updates"] == 4 * len(optimizer.state) * early
         return [*losses, *toys.moments(optimizer)]
 
     if name == "ddp" and early:

@@ -1,9 +1,11 @@
 """Updates that begin during the last backward, and the checks that step() makes of them.
 
 Such an update cannot be taken back, and it has assumed that nothing changes before step(). So each
-of its inputs is either compared at step() or hidden until then.
+of its inputs is either compared at step() or hidden until then. State that the program could reach
+in another way than through the optimizer cannot be hidden, and is updated at step().
 """
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -19,6 +21,8 @@ from hostadam._step.plan import GroupSettings, States
 from hostadam._torch import shards, watching
 
 _STATE_USED = "the optimizer's state was used between backward and step()"
+
+_log = logging.getLogger("hostadam")
 
 
 def fail(event: str) -> NoReturn:
@@ -73,10 +77,6 @@ def _layout(weight: Tensor) -> tuple[Any, ...]:
     return weight.shape, weight.stride(), weight.dtype, weight.device
 
 
-def _versions(arrays: schema.State) -> list[int | None]:
-    return [watching.version(shards.local(array)) for array in arrays.values()]
-
-
 class _Update(NamedTuple):
     """What one early update has assumed."""
 
@@ -88,7 +88,6 @@ class _Update(NamedTuple):
     entry: schema.State
     steps: float
     arrays: schema.State
-    versions: list[int | None]
 
     @property
     def has_begun(self) -> bool:
@@ -105,7 +104,6 @@ class _Update(NamedTuple):
             state.get(self.param) is entry
             and arrays.keys() == self.arrays.keys()
             and all(arrays[key] is value for key, value in self.arrays.items())
-            and _versions(arrays) == self.versions
             and entry.get("step") == self.steps
         )
 
@@ -118,6 +116,7 @@ class EarlyUpdates:
         self._updates: dict[int, _Update] = {}
         self._settings: dict[int, GroupSettings] = {}
         self._last_backward = -1
+        self._has_logged = False
 
     def _begun(self) -> list[_Update]:
         return [update for update in self._updates.values() if update.has_begun]
@@ -137,9 +136,11 @@ class EarlyUpdates:
         values: Tensor,
         noise_key: int | None,
     ) -> bool:
-        """Returns false, having done nothing, if the kernel cannot take the tensors as they are."""
+        """Returns false, having done nothing, if this update has to wait for step()."""
         weight, (group, index) = shards.local(param), place
         if gradient.buffer.tensor.dtype not in (weight.dtype, torch.float32):
+            return False
+        if not (isinstance(entry, dict) and self._can_hide(entry)):
             return False
         if index not in self._settings:
             self._settings[index] = GroupSettings.of(group, index)
@@ -149,13 +150,24 @@ class EarlyUpdates:
         arrays = {key: value for key, value in entry.items() if key in schema.KEYS}
         self._updates[id(param)] = _Update(
             *(param, gradient, settings, _layout(weight), _checksum(weight)),
-            *(entry, float(entry["step"]), arrays, _versions(arrays)),
+            *(entry, float(entry["step"]), arrays),
         )
         if not batch.submit_early(self._background, gradient.buffer, noise_key):
             return False
         entry.update(dict.fromkeys(arrays, _HIDDEN))
         self._finish_with_backward()
         return True
+
+    def _can_hide(self, entry: schema.State) -> bool:
+        if not any(watching.is_held_elsewhere(entry, key) for key in entry if key in schema.KEYS):
+            return True
+        if not self._has_logged:
+            self._has_logged = True
+            _log.warning(
+                "hostadam: an update cannot start early while your program holds its state, for "
+                "example in the result of state_dict(). It runs after step() instead"
+            )
+        return False
 
     def _finish_with_backward(self) -> None:
         """Once backward has returned, the loop may write to a weight that is still being read.

@@ -44,6 +44,18 @@ def shares_its_storage(tensor: Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
 
 
+def is_held_elsewhere(holder: dict[str, Any], key: str) -> bool:
+    """Whether anything but `holder[key]` may lead to that tensor's memory."""
+    # The holder has one reference, and the argument another.
+    if sys.getrefcount(holder[key]) > 2:
+        return True
+    value = holder[key]
+    if hasattr(value, "_local_tensor") and sys.getrefcount(value._local_tensor) > 2:
+        return True
+    part = getattr(value, "_local_tensor", value)
+    return type(part) is not Tensor or part.layout != torch.strided or shares_its_storage(part)
+
+
 def current_backward() -> int:
     """Returns a number for the backward call that this thread is working for, or -1."""
     return int(torch._C._current_graph_task_id())

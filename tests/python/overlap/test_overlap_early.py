@@ -20,13 +20,47 @@ def begun(move=lambda m: m):
     return pair
 
 
-def test_it_changes_the_state_and_not_the_weight(move):
+def early_updates(pair):
+    return pair.ours.stats()["overlap"]["early_updates"]
+
+
+def test_it_begins_in_backward_and_leaves_the_weights_until_the_step(move):
     pair = Pair(move, overlap=EARLY)
     pair.train(batches(2))
-    before, moment = snapshot(pair.ours), pair.ours.state[pair.model.gain]["exp_avg"]
+    before, count = snapshot(pair.ours), early_updates(pair)
     pair.backward(1)
     assert_same_bits([p.detach().cpu() for p in pair.model.parameters()], before["weights"])
-    assert not torch.equal(moment, before["state"][0]["exp_avg"])
+    assert early_updates(pair) - count == sum(p.grad is not None for p in pair.model.parameters())
+
+
+HOLDERS = {
+    "the tensor": lambda optimizer, param: optimizer.state[param]["exp_avg"],
+    "a view": lambda optimizer, param: optimizer.state[param]["exp_avg"].data.view(-1),
+    "an array": lambda optimizer, param: optimizer.state[param]["exp_avg"].numpy(),
+    "a state dict": lambda optimizer, _: optimizer.state_dict()["state"][0]["exp_avg"],
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_state_that_the_program_holds_waits_for_the_step(move, caplog, name):
+    pair = Pair(move, overlap=EARLY)
+    pair.train(batches(2))
+    for model, optimizer, backward in (
+        (pair.model, pair.ours, pair.backward),
+        (pair.plain_model, pair.plain, pair.plain_backward),
+    ):
+        held = HOLDERS[name](optimizer, model.gain)
+        for seed in (1, 2):
+            backward(seed)
+            torch.as_tensor(held).data.mul_(0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    pair.check()
+    assert caplog.text.count("cannot start early") == 1
+
+    count = early_updates(pair)
+    pair.backward(1)
+    assert early_updates(pair) - count == sum(p.grad is not None for p in pair.model.parameters())
 
 
 def test_the_norm_can_still_be_logged(move):
@@ -144,7 +178,7 @@ def test_it_follows_state_that_was_replaced_between_steps():
     pair = Pair(lambda m: m, overlap=EARLY)
     pair.train(batches(4), replace)
     pair.check()
-    assert pair.ours.stats()["overlap"]["early_updates"] > 0
+    assert early_updates(pair) > 0
 
 
 def test_a_loop_that_clips_gets_ordinary_overlap():
@@ -154,4 +188,4 @@ def test_a_loop_that_clips_gets_ordinary_overlap():
         nn.utils.clip_grad_norm_(pair.model.parameters(), 1e-3 if seed else 1e3)
         pair.ours.step()
         pair.ours.zero_grad()
-    assert pair.ours.stats()["overlap"]["early_updates"] == 0
+    assert early_updates(pair) == 0
