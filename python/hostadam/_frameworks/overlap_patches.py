@@ -21,13 +21,6 @@ def wait_before_compiled_code(choose: Function, callback: Any) -> Any:
     return choose(callback)
 
 
-@table.wraps("torch._dynamo.eval_frame", "OptimizedModule.__call__", _TO_WAIT, optional=True)
-def wait_before_a_compiled_module(call: Function, *args: Any, **kwargs: Any) -> Any:
-    """It would warn of overlap's hook on all modules, which the wait removes."""
-    attach_overlap.stop_watching_weights()
-    return call(*args, **kwargs)
-
-
 @table.wraps(_GRAPHS, "CUDAGraph.capture_begin", "to learn that a graph owns memory", When.IMPORT)
 def capture_when_idle(capture_begin: Function, *args: Any, **kwargs: Any) -> Any:
     attach_overlap.before_cuda_graph_capture()

@@ -28,7 +28,6 @@ class When(enum.Enum):
 class Status(enum.Enum):
     WAITING = "waiting"
     APPLIED = "applied"
-    NOT_NEEDED = "not needed by this release"
     MISSING = "MISSING in this release"
 
 
@@ -41,11 +40,10 @@ class Patch:
         target: str,
         reason: str,
         when: When,
-        optional: bool,
         install: Callable[[Any, str], object],
     ) -> None:
         self.module, self.target, self.reason, self.when = module, target, reason, when
-        self._optional, self._install = optional, install
+        self._install = install
         self.status = Status.WAITING
         self._is_scheduled = self._is_reported = False
 
@@ -60,7 +58,7 @@ class Patch:
             owner = functools.reduce(getattr, path, module)
             getattr(owner, name)
         except AttributeError:
-            self.status = Status.NOT_NEEDED if self._optional else Status.MISSING
+            self.status = Status.MISSING
             if _reached != {When.IMPORT}:
                 self.report_a_miss()
             return
@@ -87,7 +85,7 @@ def _add(patch: Patch) -> None:
 
 
 def wraps(
-    module: str, target: str, reason: str, when: When = When.FIRST_OPTIMIZER, optional: bool = False
+    module: str, target: str, reason: str, when: When = When.FIRST_OPTIMIZER
 ) -> Callable[[Function], Function]:
     """Adds a row whose wrapper is the decorated function. That gets the original first, and must
     leave other optimizers to it.
@@ -95,11 +93,10 @@ def wraps(
     Args:
         target: a name in the module, such as "function" or "Class.method".
         reason: completes "hostadam patches it ...", and begins with "to".
-        optional: only some releases have the target, and the others need no patch.
     """
 
     def decorate(wrapper: Function) -> Function:
-        _add(Patch(module, target, reason, when, optional, lambda o, n: around(o, n)(wrapper)))
+        _add(Patch(module, target, reason, when, lambda o, n: around(o, n)(wrapper)))
         return wrapper
 
     return decorate
@@ -111,7 +108,7 @@ def extends(
     """Adds a row that calls the decorated function with the target, for it to change."""
 
     def decorate(extend: Function) -> Function:
-        _add(Patch(module, target, reason, when, False, lambda o, n: extend(getattr(o, n))))
+        _add(Patch(module, target, reason, when, lambda o, n: extend(getattr(o, n))))
         return extend
 
     return decorate

@@ -8,6 +8,7 @@ is where the mode is taken off again: torch puts a mode back after each of its o
 import atexit
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -45,6 +46,8 @@ class Guard(TorchFunctionMode):
         self._hook: Any = None
         self._unreported: _core.PartialStep | None = None
         _guards.add(self)
+        # torch warns that the hook also runs for a compiled module's wrapper, which does no harm.
+        warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global")
 
     def stats(self, engine: _core.Engine) -> dict[str, float]:
         return {

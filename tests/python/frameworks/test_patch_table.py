@@ -20,7 +20,7 @@ def test_every_patch_applies():
     patches = [patch for patch in table.PATCHES if not patch.module.startswith("apex.")]
     for patch in patches:
         importlib.import_module(patch.module)
-    assert {patch.status for patch in patches} - {table.Status.NOT_NEEDED} == {table.Status.APPLIED}
+    assert {patch.status for patch in patches} == {table.Status.APPLIED}
 
 
 def test_only_what_must_is_patched_before_the_first_optimizer():
@@ -40,8 +40,8 @@ def test_a_missing_target_breaks_no_import_and_is_reported_once(monkeypatch, tmp
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(table, "PATCHES", [])
     monkeypatch.setattr(table, "_reached", {table.When.IMPORT})
-    for target, optional in (("present", False), ("Gone.method", False), ("old", True)):
-        row = table.wraps("changed_framework", target, "to count", table.When.IMPORT, optional)
+    for target in ("present", "Gone.method"):
+        row = table.wraps("changed_framework", target, "to count", table.When.IMPORT)
         row(lambda original: original() + 1)
     assert importlib.import_module("changed_framework").present() == 2
     del sys.modules["changed_framework"]

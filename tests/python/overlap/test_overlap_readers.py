@@ -188,7 +188,7 @@ def test_attention_keeps_its_fast_path_in_evaluation(late):
 
 
 @pytest.mark.parametrize("regional", [False, True])
-def test_compiled_code_waits_and_is_compiled_once(regional):
+def test_compiled_code_waits_and_is_compiled_once(recwarn, regional):
     class Head(nn.Linear):
         def forward(self, x):
             return nn.functional.linear(x.tanh(), self.weight, self.bias)
@@ -218,6 +218,7 @@ def test_compiled_code_waits_and_is_compiled_once(regional):
 
     assert_same_bits(run(True), run(False))
     assert len(graphs) == 2
+    assert not [warning for warning in recwarn if "global hooks" in str(warning.message)]
 
 
 def test_generate_and_weight_averaging():
