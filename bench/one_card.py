@@ -8,7 +8,6 @@ import harness  # isort: skip
 
 import argparse
 import json
-import os
 import resource
 import sys
 import tempfile
@@ -72,6 +71,7 @@ def train(shape: dict[str, Any], folder: str, clock: Clock) -> Any:
         save_strategy="no",
         report_to=[],
     )
+    arguments._n_gpu = 1  # Trainer would spread each batch over all the GPUs that it sees.
     samples: Any = [{"input_ids": tokens, "labels": tokens}] * (STEPS * MICRO_BATCHES)
     trainer = transformers.Trainer(model, arguments, train_dataset=samples, callbacks=[clock])
     trainer.train()
@@ -113,8 +113,6 @@ def main() -> None:
     parser.add_argument("--toy", action="store_true", help="a tiny model, for the simulated GPU")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     args = parser.parse_args()
-    # Trainer would spread each batch over all the GPUs that it sees.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU; without one, use scripts/simulate and --toy")
     with tempfile.TemporaryDirectory() as folder:

@@ -49,8 +49,7 @@ def test_an_exception_or_a_crash_leaves_the_other_rows(tmp_path, pytestconfig):
 @pytest.mark.usefixtures("simulator")
 def test_the_job_for_one_card_learns_with_the_planned_options(tmp_path, pytestconfig):
     command = [sys.executable, pytestconfig.rootpath / "bench/one_card.py", "--toy"]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "0"}
-    subprocess.run([*command, "--json", tmp_path / "rows.json"], check=True, env=environment)
+    subprocess.run([*command, "--json", tmp_path / "rows.json"], check=True)
     command = dict(json.loads((tmp_path / "rows.json").read_text()))["command"]
     page = (pytestconfig.rootpath / "docs/8b-on-one-card.md").read_text()
     assert command.removesuffix("COMMAND") in page
