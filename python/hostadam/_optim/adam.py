@@ -208,14 +208,13 @@ class Adam(torch.optim.Adam):
     def stats(self) -> dict[str, Any]:
         """Returns host bytes by use, and the last step's seconds by phase. See docs/memory.md."""
         engine, executor = self._runner.engine, self._runner.executor
-        overlap = executor.stats()
-        host_bytes = store.host_bytes(self.state)
+        host_bytes = store.host_bytes({**self.state, **executor.hidden_state()})
         host_bytes.update(gradients=executor.gradient_bytes, staging=engine.staging_bytes)
         return {
             "host_bytes": {**host_bytes, "total": sum(host_bytes.values())},
             "gpu_state_bytes": self._runner.gpu_state.nbytes(self.state),
             "last_step_seconds": self._runner.times.report(),
-            "overlap": overlap,
+            "overlap": executor.stats(),
             "threads": engine.num_threads,
             "numa_node": self._runner.store.numa_node,
             "isa": engine.isa,

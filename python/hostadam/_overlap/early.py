@@ -77,6 +77,10 @@ def _layout(weight: Tensor) -> tuple[Any, ...]:
     return weight.shape, weight.stride(), weight.dtype, weight.device
 
 
+def _versions(arrays: schema.State) -> list[int | None]:
+    return [watching.version(shards.local(array)) for array in arrays.values()]
+
+
 class _Update(NamedTuple):
     """What one early update has assumed."""
 
@@ -88,6 +92,7 @@ class _Update(NamedTuple):
     entry: schema.State
     steps: float
     arrays: schema.State
+    versions: list[int | None]
 
     @property
     def has_begun(self) -> bool:
@@ -103,7 +108,8 @@ class _Update(NamedTuple):
         return (
             state.get(self.param) is entry
             and arrays.keys() == self.arrays.keys()
-            and all(arrays[key] is value for key, value in self.arrays.items())
+            and all(value is _HIDDEN or value is self.arrays[key] for key, value in arrays.items())
+            and _versions(self.arrays) == self.versions
             and entry.get("step") == self.steps
         )
 
@@ -150,7 +156,7 @@ class EarlyUpdates:
         arrays = {key: value for key, value in entry.items() if key in schema.KEYS}
         self._updates[id(param)] = _Update(
             *(param, gradient, settings, _layout(weight), _checksum(weight)),
-            *(entry, float(entry["step"]), arrays),
+            *(entry, float(entry["step"]), arrays, _versions(arrays)),
         )
         if not batch.submit_early(self._background, gradient.buffer, noise_key):
             return False
@@ -179,15 +185,14 @@ class EarlyUpdates:
             if not watching.is_in_nested_backward():
                 watching.at_the_end_of_backward(self._background.await_all)
 
-    def reveal_state(self) -> None:
-        for update in self._updates.values():
-            update.reveal_state()
+    def hidden_state(self) -> States:
+        return {update.param: update.arrays for update in self._begun()}
 
     def check(
         self, groups: list[Group], state: States, gradient_of: Callable[[Tensor], Any]
     ) -> None:
-        """Raises RuntimeError unless each update is what step() would do now."""
-        self.reveal_state()
+        """Raises RuntimeError unless each update is what step() would do now. Only if they all
+        are does it put the hidden state back."""
         self._settings.clear()
         if not (updates := self._begun()):
             return
@@ -206,6 +211,8 @@ class EarlyUpdates:
         after = [part for update in updates for part in _checksum(shards.local(update.param))]
         if not _are_equal(before, after):
             fail("a weight was changed")
+        for update in updates:
+            update.reveal_state()
 
     def forget(self) -> None:
         self._updates.clear()

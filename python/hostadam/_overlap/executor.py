@@ -86,9 +86,10 @@ class Overlap(Executor):
     def gradient_bytes(self) -> int:
         return sum(hooks.inbox.nbytes for hooks in self._hooks.values() if hooks.inbox)
 
+    def hidden_state(self) -> States:
+        return self._early.hidden_state()
+
     def stats(self) -> dict[str, float]:
-        # The optimizer is about to count the state's bytes.
-        self._early.reveal_state()
         return {**self._guard.stats(self._engine), "early_updates": self._early_updates}
 
     def expect_micro_batches(self, count: int) -> None:

@@ -47,6 +47,10 @@ class Executor:
         """The host memory that it holds for gradients."""
         return 0
 
+    def hidden_state(self) -> States:
+        """Returns the arrays that it has taken out of the optimizer's state until `step()`."""
+        return {}
+
     def stats(self) -> dict[str, float] | None:
         return None
 

@@ -103,6 +103,28 @@ def test_it_cannot_be_taken_back_but_can_be_finished(name):
     pair.check()
 
 
+def test_stats_counts_the_state_and_leaves_it_hidden(move):
+    pair = begun(move)
+    ours, plain = (optimizer.stats()["host_bytes"] for optimizer in (pair.ours, pair.plain))
+    assert ours["moments"] == plain["moments"] > 0
+    with pytest.raises(RuntimeError, match="state was used"):
+        entry(pair)["exp_avg"].data.zero_()
+
+
+def test_a_refused_step_leaves_the_state_hidden_and_can_be_tried_again():
+    pair = begun()
+    pair.ours.param_groups[0]["lr"] *= 2
+    with pytest.raises(RuntimeError, match="a hyperparameter was changed"):
+        pair.ours.step()
+    pair.ours.param_groups[0]["lr"] /= 2
+    with pytest.raises(RuntimeError, match="state was used"):
+        entry(pair)["exp_avg"].data.zero_()
+    pair.ours.step()
+    pair.plain_backward(1)
+    pair.plain.step()
+    pair.check()
+
+
 @pytest.mark.parametrize(
     "change",
     [
