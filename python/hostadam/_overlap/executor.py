@@ -50,6 +50,7 @@ class Overlap(Executor):
             self._background,
             runner.engine,
             runner.store,
+            settings.bytes_in_flight,
             getattr(torch, runner.accumulation_dtype),
             _weakly(self._noise_key),
         )

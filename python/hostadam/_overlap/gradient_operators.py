@@ -73,8 +73,7 @@ def _serve_in_place(name: str, tensor: Any, others: Sequence[Any], options: Any)
     if not fits or tensor.stride() != stride or len(others) > 1:
         return False
     # This is a copy, since autograd may hand the same tensor to a node that overwrites it.
-    copy = values.new_empty_strided(size, stride).copy_(values)
-    gradient.add(copy.mul_(options["alpha"]) if "alpha" in options else copy)
+    gradient.add_a_copy(values, options.get("alpha"))
     return True
 
 

@@ -79,6 +79,13 @@ class HostGradient:
             raise RuntimeError("hostadam: a gradient cannot be read through DLPack")
         self.count += 1
 
+    def add_a_copy(self, values: Tensor, factor: float | None) -> None:
+        """Queues the addition of `values`, which may have any strides and may change afterwards."""
+        self._offloader.make_room_to_copy(values)
+        size, stride, _ = self.geometry
+        copy = values.new_empty_strided(size, stride).copy_(values)
+        self.add(copy if factor is None else copy.mul_(factor))
+
     def _prepare_for_a_sum(self) -> None:
         self._check_not_used_up()
         if self.buffer.scale != 1.0:

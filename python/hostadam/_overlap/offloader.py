@@ -66,11 +66,12 @@ class Offloader:
         background: _core.Background,
         engine: _core.Engine,
         store: Store,
+        bytes_in_flight: int,
         sum_dtype: torch.dtype,
         noise_key: Callable[[Tensor | None, int], int | None],
     ) -> None:
         self.background, self.engine, self._store = background, engine, store
-        self.sum_dtype = sum_dtype
+        self._bytes_in_flight, self.sum_dtype = bytes_in_flight, sum_dtype
         # It is given a parameter and the number of a micro-batch.
         self._noise_key = noise_key
         self._inboxes: weakref.WeakSet[Inbox] = weakref.WeakSet()
@@ -92,6 +93,12 @@ class Offloader:
         return (
             None if self.sum_dtype == torch.float32 else self._noise_key(inbox.param(), micro_batch)
         )
+
+    def make_room_to_copy(self, grad: Tensor) -> None:
+        """The device holds a gradient twice while it is copied. For one that is larger than the
+        budget, the others leave first, so that they do not add to that peak."""
+        if grad.nbytes > self._bytes_in_flight:
+            self.background.await_all()
 
     def note_norm(self) -> None:
         self._was_asked_for_a_norm = True

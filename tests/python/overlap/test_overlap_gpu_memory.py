@@ -100,6 +100,17 @@ def test_a_gradient_larger_than_the_budget_does_not_stall_those_behind_it(simula
     assert optimizer.stats()["overlap"]["seconds_waited_for_gradients"] == 0
 
 
+def test_accumulating_a_large_gradient_holds_no_other_beside_it_and_its_copy(allocated, simulator):
+    model = nn.Sequential(nn.Linear(8 * WIDTH, WIDTH, bias=False), *stack()[:8]).cuda()
+    optimizer = hostadam.AdamW(model.parameters())
+    optimizer.overlap(model, bytes_in_flight=4 * LAYER_BYTES)
+    simulator.configure(copy_us=20_000)
+    for _ in range(2):
+        model(torch.ones(1, 8 * WIDTH, device="cuda")).sum().backward()
+    weights, large = 16, 8
+    assert allocated() / LAYER_BYTES < weights + 2 * large + 1
+
+
 def test_the_failure_of_a_dropped_optimizers_update_is_still_raised(simulator):
     pair = Pair(nn.Module.cuda)
     pair.backward(1)
