@@ -303,13 +303,13 @@ def test_no_more_gpu_memory_than_stock(stage):
         peaks = gpu_memory.Peaks()
         engine = start_layers(begin, stage, **options)
         peaks.end("start")
-        for step in range(4):
+        for step in range(7):
             engine.backward(engine(gpu_memory.batch())["loss"])
             engine.step()
             peaks.end(step)
         gc.unfreeze()
         # In some steps, a thread of gloo is late to let go of a tensor.
-        return max(peaks["start"], min(peaks[step] for step in (1, 2, 3)))
+        return max(peaks["start"], min(peaks[step] for step in range(1, 7)))
 
     assert 2 * gpu_memory.PARAMETERS < peak(start_ours, overlap=True) <= peak(start_stock)
 

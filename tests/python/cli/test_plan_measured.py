@@ -72,7 +72,9 @@ MEASURE = """
 
 
 @pytest.mark.usefixtures("simulator")
-def test_gpu_and_host_memory_are_within_five_percent(tmp_path):
+def test_gpu_and_host_memory_are_within_five_percent(tmp_path, monkeypatch):
+    # glibc would otherwise keep the simulated kernels' large temporaries for a time that varies.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(128 << 10))
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     results = json.loads(run_python(MEASURE, tmp_path, json.dumps(CHOICES)).splitlines()[-1])
     print(results)

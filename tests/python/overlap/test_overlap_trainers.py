@@ -100,10 +100,10 @@ def test_a_trl_trainer(tmp_path):
             hostadam.overlap(trainer)
         kinds = set()
         trainer.create_optimizer().register_step_pre_hook(
-            lambda *_: kinds.add(type(trainer.model.lm_head.weight.grad))
+            lambda *_: kinds.add(type(trainer.model.lm_head.weight.grad).__name__)
         )
         trainer.train()
-        assert (torch.Tensor not in kinds) == overlaps
+        assert kinds == {"OffloadedGradient" if overlaps else "Tensor"}
         return trainer.optimizer.optimizer
 
     assert_same_training(train(True), train(False))

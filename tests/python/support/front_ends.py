@@ -89,7 +89,8 @@ def hostadam_run(*flags):
 
 def execute(folder, command, gpus=1, **environment):
     """Returns all that the command printed."""
-    environment.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+    environment.setdefault("CUDA_VISIBLE_DEVICES", ",".join(visible[:gpus]))
     result = subprocess.run(
         command,
         cwd=folder,
