@@ -85,7 +85,7 @@ class Guard(TorchFunctionMode):
         )
         if params := watching.own_parameters(module):
             self._await_wrapped(self._await_tensors(params, None) or [])
-        # The last layer's wait ends the update, which spares the loss and the clipping the mode.
+        # The wait above may have ended the update. The mode would then only slow later calls.
         if needs_it_all or not self._background.is_updating:
             self.wait_and_disarm()
 
