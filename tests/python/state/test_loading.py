@@ -12,6 +12,7 @@ from hostadam import _core
 from hostadam._optim import attach
 from machines import MIB
 from twins import FORMATS, Twins, assert_same_bits, run_python, snapshot, through_a_file
+from users_classes import TunedAdamW
 
 
 @pytest.mark.parametrize("count", [10, 9 * MIB])
@@ -135,3 +136,33 @@ def test_a_whole_optimizer_that_the_first_release_pickled(name):
     assert_same_bits(snapshot(again), snapshot(optimizer))
     steps = optimizer.state_dict()["state"][0]["step"]
     assert (steps, type(steps)) == (4, type(saved["state"][0]["step"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "overlaps"),
+    [
+        ("plain", hostadam.AdamW, False),
+        ("overlap", hostadam.Adam, True),
+        ("overlap by the method", hostadam.AdamW, False),
+        ("taken over", torch.optim.AdamW, True),
+        ("a subclass taken over", TunedAdamW, False),
+        ("DeepSpeedCPUAdam", hostadam.DeepSpeedCPUAdam, True),
+    ],
+)
+def test_a_whole_optimizer_that_the_second_release_pickled(name, kind, overlaps):
+    """The fixture also has the weights that that release reached in the next step."""
+    path = Path(__file__).parents[1] / "fixtures/format_2_pickled_optimizers.pt"
+    fixture = torch.load(path, weights_only=False)[name]
+    optimizer, saved = fixture["optimizer"], fixture["state_dict"]
+    assert isinstance(optimizer, kind)
+    assert (optimizer.stats()["overlap"] is not None) == overlaps
+    assert optimizer.max_grad_norm == (0.5 if name == "plain" else None)
+    assert optimizer.state_dict()["param_groups"] == saved["param_groups"]
+    assert_same_bits(optimizer.state_dict()["state"], saved["state"])
+
+    params = optimizer.param_groups[0]["params"]
+    for _ in range(2):
+        sum(param.float().square().sum() for param in params).backward()
+    optimizer.step()
+    assert optimizer.updated_elements == 4 * 104
+    assert_same_bits(params, fixture["next_weights"])
