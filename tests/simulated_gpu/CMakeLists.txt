@@ -2,8 +2,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET default)
 
 # It has the real driver's name, so a process that has loaded it finds it as libcuda.so.1.
 add_library(simulated_driver SHARED
-  control.cpp driver_execution.cpp driver_memory.cpp machine.cpp memory.cpp race_detector.cpp
-  stream.cpp)
+  calendar.cpp control.cpp driver_execution.cpp driver_memory.cpp driver_virtual_memory.cpp
+  machine.cpp memory.cpp race_detector.cpp stream.cpp timing.cpp)
 set_target_properties(simulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 target_link_libraries(simulated_driver PRIVATE cuda_headers Threads::Threads)
 
@@ -22,7 +22,8 @@ add_library(simulated_runtime SHARED
   torch/runtime_devices.cpp torch/runtime_execution.cpp torch/runtime_memory.cpp)
 target_link_libraries(simulated_runtime PUBLIC simulated_driver torch_cuda_headers)
 
-add_library(simulated_kernels SHARED torch/kernels.cpp torch/launch.cpp)
+add_library(simulated_kernels SHARED
+  torch/kernels.cpp torch/launch.cpp torch/roofline.cpp torch/timed_launch.cpp)
 target_compile_options(simulated_kernels PRIVATE -O1)
 target_link_libraries(simulated_kernels PUBLIC
   simulated_runtime hostadam::torch "${HOSTADAM_LIBTORCH}/lib/libc10_cuda.so")

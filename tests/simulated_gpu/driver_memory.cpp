@@ -13,16 +13,13 @@ void* pointer(CUdeviceptr address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-/// Counts a copy, and returns how long its stream is busy with it.
-Clock::duration account(Machine& m, const Transfer& transfer) {
+/// How long a stream is busy with a copy, outside the timed mode.
+Clock::duration delay_of(Machine& m, const Transfer& transfer) {
   const SimulationConfig& config = m.config;
   const bool to_host = is_on_device(transfer.source);
   const auto bytes = static_cast<double>(transfer.size_bytes);
   const double busy_us =
       config.copy_us + (config.link_gb_per_s > 0 ? bytes / (config.link_gb_per_s * 1e3) : 0.0);
-  (to_host ? m.counts.download_us : m.counts.upload_us) += busy_us;
-  (to_host ? m.counts.downloaded_bytes : m.counts.uploaded_bytes) +=
-      static_cast<std::int64_t>(transfer.size_bytes);
   const double jitter = to_host ? config.download_jitter_us : config.upload_jitter_us;
   return microseconds(busy_us + (jitter * std::uniform_real_distribution()(m.random)));
 }
@@ -34,16 +31,18 @@ CUresult copy(Machine& m, Entry& entry, std::span<const Transfer> transfers, Str
   };
   if (!std::ranges::all_of(transfers, is_valid)) return CUDA_ERROR_INVALID_VALUE;
   ++m.counts.copy_calls;
+  for (const Transfer& transfer : transfers) m.count(transfer);
+  if (m.is_timed()) {
+    m.timing_of(stream).copy(entry, stream, transfers);
+    return CUDA_SUCCESS;
+  }
   bool blocks = false;
   // A batch promises no order, so it gets the less obvious one.
   for (std::size_t i = transfers.size(); i-- > 0;) {
-    m.copy(transfers[i], stream, account(m, transfers[i]), symbol, m.config.timing_only == 0);
+    m.copy(transfers[i], stream, delay_of(m, transfers[i]), symbol);
     blocks |= m.is_pageable(transfers[i].target);
   }
-  if (blocks) return m.synchronize(entry, stream.mark());
-  const auto extra_entries = static_cast<double>(transfers.size() - 1);
-  entry.spend(m.config.call_us + (extra_entries * m.config.batch_entry_us));
-  return CUDA_SUCCESS;
+  return blocks ? m.synchronize(entry, stream.mark()) : CUDA_SUCCESS;
 }
 
 CUresult copy_one(const char* symbol, const Transfer& transfer, bool to_host, CUstream handle) {

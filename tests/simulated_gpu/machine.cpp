@@ -21,9 +21,10 @@ int visible_devices() {
   return *list == '\0' ? 0 : std::min(commas + 1, kMostDevices);
 }
 
-std::size_t bytes_per_device() {
+std::size_t bytes_per_device(double default_gib = 16) {
   const char* mebibytes = secure_getenv("SIMULATED_GPU_MIB");
-  return std::size_t{mebibytes != nullptr ? std::stoul(mebibytes) : 16384} << 20;
+  const auto fallback = static_cast<std::size_t>(default_gib * 1024);
+  return (mebibytes != nullptr ? std::stoul(mebibytes) : fallback) << 20;
 }
 
 }  // namespace
@@ -54,6 +55,11 @@ Machine::Machine() : device_count(visible_devices()), device_bytes(bytes_per_dev
     contexts.at(device).device = device;
     create_stream(device, Creator::Context);
   }
+}
+
+void Machine::start_timing(const SimulationCard& card) {
+  timings.assign(kMostDevices, Timing(card));
+  device_bytes = bytes_per_device(card.gib);
 }
 
 Stream* Machine::create_stream(int device, Creator creator) {
@@ -109,7 +115,7 @@ CUresult Machine::query(CUevent event) {
   const Marker& marker = *event->recorded;
   if (host[marker.stream->index] < marker.tick()) {
     // Work that nobody has waited for is late at the first question, and polling still ends.
-    const bool is_late = !std::exchange(event->was_queried, true) && config.timing_only == 0;
+    const bool is_late = !std::exchange(event->was_queried, true) && !is_timed();
     if (is_late || marker.time > Clock::now()) return CUDA_ERROR_NOT_READY;
     marker.stream->run_until(marker.tick());
     host.merge(marker.clock);
@@ -140,11 +146,21 @@ void Machine::finish(Entry& entry, int device) {
   }
 }
 
-CUresult Machine::allocate(int device, std::size_t size_bytes, void*& address) {
+bool Machine::take_device_bytes(int device, std::size_t size_bytes) {
   std::size_t& used = contexts.at(device).allocated_bytes;
-  address = size_bytes <= device_bytes - used ? map_device_memory(size_bytes) : nullptr;
-  if (address == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (size_bytes > device_bytes - used) return false;
   used += size_bytes;
+  return true;
+}
+
+CUresult Machine::allocate(int device, std::size_t size_bytes, void*& address) {
+  address = nullptr;
+  if (!take_device_bytes(device, size_bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  address = map_device_memory(size_bytes, !is_timed());
+  if (address == nullptr) {
+    contexts.at(device).allocated_bytes -= size_bytes;
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  }
   allocations[address] = {.size_bytes = size_bytes, .device = device};
   return CUDA_SUCCESS;
 }
@@ -161,6 +177,7 @@ CUresult Machine::pin(const void* start, std::size_t size_bytes, bool is_drivers
   if (size_bytes == 0) return CUDA_ERROR_INVALID_VALUE;
   if (pinned.intersects(start, size_bytes)) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
   pinned[start] = {.size_bytes = size_bytes, .is_drivers = is_drivers};
+  if (is_timed()) fill_with_plausible_values(backing(start), size_bytes);
   return CUDA_SUCCESS;
 }
 
@@ -193,11 +210,17 @@ bool Machine::is_pageable(const void* address) const {
   return !is_on_device(address) && pinned.containing(address, 1) == nullptr;
 }
 
+void Machine::count(const Transfer& transfer) {
+  const bool to_host = is_on_device(transfer.source);
+  if (to_host == is_on_device(transfer.target)) return;
+  (to_host ? counts.downloaded_bytes : counts.uploaded_bytes) +=
+      static_cast<std::int64_t>(transfer.size_bytes);
+}
+
 void Machine::copy(const Transfer& transfer, Stream& stream, Clock::duration duration,
-                   const char* name, bool moves_bytes) {
+                   const char* name) {
   const auto [target, source, size] = transfer;
   stream.begin(host, duration);
-  if (!moves_bytes) return;
   if (!is_pageable(target)) detector.access(stream, Use::Write, target, size, name);
   std::byte* to = backing(target);
   const std::byte* from = backing(source);

@@ -20,6 +20,7 @@
 #include "memory.h"
 #include "race_detector.h"
 #include "stream.h"
+#include "timing.h"
 
 // cuda.h leaves these types for the driver to define.
 struct CUctx_st {
@@ -40,12 +41,6 @@ struct CUevent_st {
 namespace simulated_gpu {
 
 inline constexpr int kMostDevices = 2;
-
-struct Transfer {
-  void* target;
-  const void* source;
-  std::size_t size_bytes;
-};
 
 /// Holds the machine's lock for one API call, and marks the thread for simulation_is_running().
 class Entry {
@@ -69,6 +64,11 @@ class Entry {
 struct Machine {
   Machine();
 
+  void start_timing(const SimulationCard& card);
+  /// It never changes once a device is in use, so it needs no Entry.
+  [[nodiscard]] bool is_timed() const { return !timings.empty(); }
+  Timing& timing_of(const Stream& stream) { return timings.at(stream.device); }
+
   Stream* create_stream(int device, Creator creator);
   /// A null handle is the default stream of `device`. Returns null for a destroyed stream.
   Stream* resolve(CUstream handle, int device);
@@ -83,16 +83,22 @@ struct Machine {
   /// Completes the work of one device, or of all if `device` is negative.
   void finish(Entry& entry, int device);
 
+  /// Returns false, having taken nothing, if the device has no room.
+  bool take_device_bytes(int device, std::size_t size_bytes);
   CUresult allocate(int device, std::size_t size_bytes, void*& address);
   CUresult free(const void* address);
   CUresult pin(const void* start, std::size_t size_bytes, bool is_drivers);
   CUresult unpin(const void* start);
+  /// Forgets a range that is being freed, unmapped or unpinned, and returns it.
+  std::optional<Range> release(Ranges& ranges, const void* start, const char* name);
 
   [[nodiscard]] bool is_valid(const Transfer& transfer) const;
   [[nodiscard]] bool is_pageable(const void* address) const;
-  /// Queues a valid copy. Its caller must wait for the stream if the target is pageable.
-  void copy(const Transfer& transfer, Stream& stream, Clock::duration duration, const char* name,
-            bool moves_bytes = true);
+  /// Adds a copy's bytes to the counts, if it crosses the link.
+  void count(const Transfer& transfer);
+  /// Queues a valid copy outside the timed mode. Its caller must wait for the stream if the target
+  /// is pageable.
+  void copy(const Transfer& transfer, Stream& stream, Clock::duration duration, const char* name);
 
   std::mutex mutex;
   int device_count;
@@ -103,7 +109,11 @@ struct Machine {
   std::map<CUevent, std::unique_ptr<CUevent_st>> events;
   Ranges allocations;
   Ranges pinned;
+  /// What cuMemCreate has allocated, by its handle.
+  std::map<CUmemGenericAllocationHandle, Range> physical;
   RaceDetector detector;
+  /// In the timed mode, it has an element for each device.
+  std::vector<Timing> timings;
   /// What the host has waited for. All of its threads share this clock.
   VectorClock host;
   CUresult sticky_error = CUDA_SUCCESS;
@@ -116,10 +126,6 @@ struct Machine {
   std::string failing_symbol;
   std::int64_t calls_until_failure = 0;
   CUresult failure = CUDA_SUCCESS;
-
- private:
-  /// Forgets a range that is being freed or unpinned, and returns it.
-  std::optional<Range> release(Ranges& ranges, const void* start, const char* name);
 };
 
 Machine& machine();

@@ -43,10 +43,14 @@ def test_late_gradients_on_a_side_stream_freed_at_once(to_gpu, late_copies):
 def test_each_byte_crosses_once_and_small_tensors_share_calls(simulator):
     twins = Twins(torch.Tensor.cuda, torch.bfloat16, [(64,)] * 300)
     twins.ours.max_grad_norm = 1e6
-    twins.train(1)
+    twins.give_grads()
+    simulator.configure()
+    twins.step()
     counts = simulator.counts()
-    assert (counts.downloaded_bytes, counts.uploaded_bytes) == (300 * 64 * 4, 300 * 64 * 2)
+    # torch also fetches each gradient's norm, as a double.
+    assert (counts.downloaded_bytes, counts.uploaded_bytes) == (300 * (64 * 4 + 8), 300 * 64 * 2)
     assert counts.copy_calls == 2
+    twins.check()
 
 
 @pytest.mark.parametrize(("value", "calls"), [("0", 30), ("OFF", 30), ("True", 2), ("", 2)])
@@ -165,3 +169,19 @@ def test_no_state_on_the_gpu_even_after_a_load():
 
 def test_pinned_cpu_parameters():
     Twins(lambda t: t.clone().pin_memory(), torch.bfloat16).train()
+
+
+def test_weights_and_gradients_in_expandable_segments():
+    """axolotl and LLaMA-Factory turn them on. A tensor then spans several mappings of 20 MiB."""
+    code = """
+        import torch
+        from twins import Twins
+        for overlap in (False, True):
+            shapes = [(6 << 20,), *[(64,)] * 10]
+            twins = Twins(torch.Tensor.cuda, shapes=shapes, extras={"overlap": overlap})
+            twins.train(2)
+            assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+            del twins
+            torch.cuda.empty_cache()
+    """
+    run_python(code, PYTORCH_ALLOC_CONF="expandable_segments:True")

@@ -21,9 +21,21 @@ def on_the_host(state):
     return {key: torch.as_tensor(value).cpu() for key, value in state.items()}
 
 
+def error_from_rounding(beta):
+    """CUDA's fused kernel rounds beta2 to fp32 before it takes 1 - beta2 (fused_adam_utils.cuh).
+
+    That factor scales each term of the second moment, and at 0.999 it is off by 1.3e-5. The same
+    error in beta1, and in the powers of either, is below the roundings that every step is allowed.
+    """
+    return abs(torch.tensor(beta).item() - beta) / (1 - beta)
+
+
 def check(twins):
+    """State that is on the host now may have been on the GPU before a load."""
+    more_error = {"exp_avg_sq": error_from_rounding(twins.ours.defaults["betas"][1])}
     for param, twin in zip(twins.params, twins.copies, strict=True):
-        assert_follows(param, on_the_host(twins.ours.state[param]), twin, twins.theirs.state[twin])
+        state = on_the_host(twins.ours.state[param])
+        assert_follows(param, state, twin, twins.theirs.state[twin], more_error)
 
 
 def train(twins, steps=2):

@@ -33,8 +33,11 @@ def precise(weight, state):
     return weight.float()
 
 
-def assert_follows(weight, state, reference, reference_state):
-    """Rounding errors follow the terms of a sum, so a signed tensor's largest sets the floor."""
+def assert_follows(weight, state, reference, reference_state, more_error=()):
+    """Rounding errors follow the terms of a sum, so a signed tensor's largest sets the floor.
+
+    `more_error` has a further relative error for some of the state's keys.
+    """
     assert float(state["step"]) == float(reference_state["step"])
     error = ROUNDINGS_PER_STEP * 2**-24 * float(state["step"])
     pairs = {"weight": (precise(weight, state), reference.detach())}
@@ -44,8 +47,9 @@ def assert_follows(weight, state, reference, reference_state):
     for key, (ours, theirs) in pairs.items():
         signed = key in ("weight", "exp_avg") and theirs.numel() > 0
         floor = max(theirs.nan_to_num(0, 0, 0).abs().max().item(), 1.0) if signed else 0.01
+        rtol = error + dict(more_error).get(key, 0)
         torch.testing.assert_close(
-            ours, theirs, rtol=error, atol=error * floor, equal_nan=True, msg=f"{key}: {{}}".format
+            ours, theirs, rtol=rtol, atol=error * floor, equal_nan=True, msg=f"{key}: {{}}".format
         )
     half_unit = torch.finfo(weight.dtype).eps / 2
     torch.testing.assert_close(

@@ -7,24 +7,15 @@
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
-#include <algorithm>
-#include <initializer_list>
-#include <string_view>
-
+#include "../machine.h"
 #include "launch.h"
+#include "operators.h"
+#include "timed_launch.h"
 
 namespace simulated_gpu {
 namespace {
 
 using at::Tensor;
-using Names = std::initializer_list<std::string_view>;
-
-constexpr std::string_view kNamespace = "aten::";
-
-bool is_one_of(const c10::OperatorHandle& op, Names names) {
-  return std::ranges::count(names, std::string_view(op.schema().name()).substr(kNamespace.size())) >
-         0;
-}
 
 bool launches_no_kernel(const c10::OperatorHandle& op) {
   const auto& returns = op.schema().returns();
@@ -66,7 +57,7 @@ class BorrowedSeed {
 };
 
 void call_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  call_kernel(op, c10::DispatchKey::CPU, stack);
 }
 
 /// A GPU sums 16-bit products in fp32. So does this, and it is also many times faster than torch's
@@ -89,7 +80,25 @@ void multiply_in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack
   stack->back() = stack->back().toTensor().to(dtype);
 }
 
+/// CUDA's histc takes integers, as transformers' experts need, and the CPU's does not.
+void count_in_float64(const c10::OperatorHandle& op, torch::jit::Stack* stack, std::size_t first) {
+  const Tensor values = (*stack)[first].toTensor();
+  if (!values.is_floating_point()) (*stack)[first] = values.to(at::kDouble);
+  call_cpu_kernel(op, stack);
+  stack->back() = stack->back().toTensor().to(values.scalar_type());
+}
+
+/// CUDA's fused Adam computes in fp32 throughout (fused_adam_utils.cuh), so it rounds each beta
+/// before it subtracts that from 1. The CPU's subtracts first.
+void round_the_betas(const c10::OperatorHandle& op, torch::jit::Stack* stack, std::size_t first) {
+  for (const char* name : {"beta1", "beta2"}) {
+    c10::IValue& beta = (*stack)[first + op.schema().argumentIndexWithName(name).value_or(0)];
+    beta = static_cast<double>(static_cast<float>(beta.toDouble()));
+  }
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (machine().is_timed() && launch_timed(op, stack)) return;
   const auto& schema = op.schema();
   const std::size_t first = stack->size() - schema.arguments().size();
   Launch launch(schema.name().c_str());
@@ -97,8 +106,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (std::size_t i = first; i < stack->size(); ++i) {
     c10::IValue& value = (*stack)[i];
     if (value.isGenerator()) generator = std::exchange(value, {}).toGenerator();
-    const c10::AliasInfo* alias = schema.arguments()[i - first].alias_info();
-    value = launch.to_cpu(value, alias != nullptr && alias->isWrite() ? Use::Write : Use::Read);
+    value =
+        launch.to_cpu(value, is_written(schema.arguments()[i - first]) ? Use::Write : Use::Read);
   }
   TORCH_CHECK(!launch.has_cpu_tensor() || takes_cpu_indices(op),
               "Expected all tensors to be on the same device, but ", schema.name(), " got ",
@@ -106,6 +115,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   TORCH_CHECK(!generator || generator->device().is_cuda(),
               "Expected a 'cuda' device type for generator but found 'cpu'");
 
+  if (is_one_of(op, {"_fused_adam_", "_fused_adamw_"})) round_the_betas(op, stack, first);
   launch.start();
   const c10::impl::ExcludeDispatchKeyGuard below_autograd(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
@@ -116,6 +126,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   } else if (is_one_of(op, {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"}) &&
              schema.overload_name().empty()) {
     multiply_in_float32(op, stack, first);
+  } else if (is_one_of(op, {"histc"}) && schema.overload_name().empty()) {
+    count_in_float64(op, stack, first);
   } else {
     call_cpu_kernel(op, stack);
   }
@@ -131,6 +143,7 @@ Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
   if (is_memcpy || self.device() != source.device()) {
     return at::native::copy_(self, source, non_blocking);
   }
+  if (machine().is_timed() && launch_timed_copy(self, source)) return self;
   Launch launch("aten::copy_");
   const Tensor from = launch.to_cpu(c10::IValue(source), Use::Read).toTensor();
   const Tensor to = launch.to_cpu(c10::IValue(self), Use::Write).toTensor();

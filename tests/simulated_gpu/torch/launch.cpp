@@ -1,7 +1,5 @@
 #include "launch.h"
 
-#include <ATen/EmptyTensor.h>
-#include <ATen/core/List.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/cuda/CUDAStream.h>
@@ -9,29 +7,11 @@
 #include <algorithm>
 
 #include "../machine.h"
+#include "operators.h"
 
 namespace simulated_gpu {
-namespace {
 
 using at::Tensor;
-
-std::size_t extent_bytes(const Tensor& tensor) {
-  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-}
-
-/// Applies `convert` to a tensor or to each tensor of a list.
-template <class Convert>
-c10::IValue map_tensors(const c10::IValue& value, const Convert& convert) {
-  const auto one = [&](const c10::IValue& item) -> c10::IValue {
-    return item.isTensor() && item.toTensor().defined() ? convert(item.toTensor()) : item;
-  };
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return one(value);
-  auto list = value.toList().copy();
-  for (std::size_t i = 0; i < list.size(); ++i) list.set(i, one(list.get(i)));
-  return list;
-}
-
-}  // namespace
 
 c10::IValue Launch::to_cpu(const c10::IValue& argument, Use use) {
   if (argument.isDevice() && argument.toDevice().is_cuda()) {
@@ -113,6 +93,7 @@ Tensor Launch::alias_of(const Tensor& tensor) {
 }
 
 void Launch::run_kernel(const std::vector<Argument>& touched) {
+  if (machine().is_timed()) return;
   const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(device().index());
   CUstream handle = current.stream();
   const Entry entry;

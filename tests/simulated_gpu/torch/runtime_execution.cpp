@@ -34,7 +34,12 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   });
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return on_runtime_stream(stream, [](Machine& m, Entry& entry, Stream& asked) {
+    const bool is_busy = m.is_timed() && asked.idle_from > Clock::now();
+    return is_busy ? CUDA_ERROR_NOT_READY : m.synchronize(entry, asked.mark());
+  });
+}
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   return on_runtime_stream(stream, [&](Machine& m, Entry&, Stream& waiting) {

@@ -73,6 +73,11 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, std::size_t count, cudaM
   return on_runtime_stream(stream, [&](Machine& m, Entry& entry, Stream& copying) {
     const Transfer transfer{.target = dst, .source = src, .size_bytes = count};
     if (!m.is_valid(transfer)) return CUDA_ERROR_INVALID_VALUE;
+    m.count(transfer);
+    if (m.is_timed()) {
+      m.timing_of(copying).copy(entry, copying, {&transfer, 1});
+      return CUDA_SUCCESS;
+    }
     m.copy(transfer, copying, {}, "cudaMemcpyAsync");
     return m.is_pageable(dst) ? m.synchronize(entry, copying.mark()) : CUDA_SUCCESS;
   });
@@ -90,8 +95,13 @@ cudaError_t cudaMemcpy(void* dst, const void* src, std::size_t count, cudaMemcpy
 
 cudaError_t cudaMemsetAsync(void* devPtr, int value, std::size_t count, cudaStream_t stream) {
   if (count == 0) return cudaSuccess;
-  return on_runtime_stream(stream, [&](Machine& m, Entry&, Stream& filling) {
+  return on_runtime_stream(stream, [&](Machine& m, Entry& entry, Stream& filling) {
     if (m.allocations.containing(devPtr, count) == nullptr) return CUDA_ERROR_INVALID_VALUE;
+    if (m.is_timed()) {
+      if (count <= kMostExactBytes) fill_device_memory(devPtr, value, count);
+      m.timing_of(filling).launch(entry, filling, 0, static_cast<double>(count));
+      return CUDA_SUCCESS;
+    }
     filling.begin(m.host);
     m.detector.access(filling, Use::Write, devPtr, count, "cudaMemsetAsync");
     filling.defer([=] { fill_device_memory(devPtr, value, count); });

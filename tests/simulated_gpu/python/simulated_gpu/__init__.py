@@ -2,9 +2,12 @@
 
 from simulated_gpu import _install
 from simulated_gpu._control import (
+    CARD,
     DRIVER,
     ILLEGAL_ADDRESS,
     OUT_OF_MEMORY,
+    UNITS,
+    busy_intervals,
     compute,
     configure,
     counts,
@@ -14,9 +17,12 @@ from simulated_gpu._control import (
 )
 
 __all__ = [
+    "CARD",
     "DRIVER",
     "ILLEGAL_ADDRESS",
     "OUT_OF_MEMORY",
+    "UNITS",
+    "busy_intervals",
     "compute",
     "configure",
     "counts",

@@ -1,6 +1,7 @@
 """Sets up and inspects the simulated GPU of this process. It mirrors control.h."""
 
 import ctypes
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ DRIVER = LIBRARIES / "libcuda.so.1"
 
 OUT_OF_MEMORY = 2
 ILLEGAL_ADDRESS = 700
+UNITS = ("compute", "download", "upload")
 
 # The driver and the runtime must be loaded before torch loads the real ones.
 _driver = ctypes.CDLL(str(DRIVER), ctypes.RTLD_GLOBAL)
 ctypes.CDLL(str(LIBRARIES / "libsimulated_runtime.so"), ctypes.RTLD_GLOBAL)
 _driver.simulation_last_race.restype = ctypes.c_char_p
+_driver.simulation_busy_intervals.restype = ctypes.c_size_t
 _known_races = 0
 
 
@@ -25,9 +28,8 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class _Config(ctypes.Structure):
     _fields_ = (
-        *_fields(ctypes.c_double, "download_jitter_us upload_jitter_us link_gb_per_s"),
-        *_fields(ctypes.c_double, "copy_us call_us batch_entry_us"),
-        *_fields(ctypes.c_int32, "timing_only refuse_batches wsl"),
+        *_fields(ctypes.c_double, "download_jitter_us upload_jitter_us link_gb_per_s copy_us"),
+        *_fields(ctypes.c_int32, "refuse_batches wsl"),
     )
     # A misspelt setting is an error, and not a new attribute.
     __slots__ = ()
@@ -36,10 +38,47 @@ class _Config(ctypes.Structure):
 class Counts(ctypes.Structure):
     _fields_ = (
         *_fields(ctypes.c_int64, "calls copy_calls downloaded_bytes uploaded_bytes"),
-        *_fields(ctypes.c_double, "download_us upload_us"),
         *_fields(ctypes.c_int64, "races other_races contexts_created context_references"),
         *_fields(ctypes.c_int64, "pinned_bytes streams events queued_operations"),
     )
+
+
+class _Card(ctypes.Structure):
+    _fields_ = _fields(ctypes.c_double, "tflops memory_gb_per_s link_gb_per_s ram_gb_per_s gib")
+
+
+def _rate(variable: str, default: float) -> float:
+    text = os.environ.get(variable, str(default))
+    if not (text.replace(".", "", 1).isdecimal() and float(text) > 0):
+        raise ValueError(f"{variable} must be a positive number of GB/s, but is {text!r}")
+    return float(text)
+
+
+def _timed_card() -> dict[str, float] | None:
+    if not (name := os.environ.get("SIMULATED_GPU_CARD")):
+        return None
+    cards = json.loads((Path(__file__).parents[2] / "cards.json").read_text())
+    if (card := cards.get(name.lower())) is None:
+        raise ValueError(f"the timed card must be {' or '.join(cards)}, but is {name!r}")
+    for part in ("link", "ram"):
+        key = f"{part}_gb_per_s"
+        card[key] = _rate(f"SIMULATED_GPU_{part.upper()}_GB_S", card[key])
+    return card
+
+
+# This has the rates of the timed mode, and is None outside it.
+CARD = _timed_card()
+if CARD is not None:
+    _driver.simulation_start_timing(ctypes.byref(_Card(**CARD)))
+
+
+def busy_intervals(unit: str) -> list[tuple[float, float]]:
+    """When one of UNITS was or will be busy in the timed mode, by `time.monotonic()`."""
+    index = UNITS.index(unit)
+    most = _driver.simulation_busy_intervals(index, None, ctypes.c_size_t(0))
+    times = (ctypes.c_double * (2 * most))()
+    count = min(most, _driver.simulation_busy_intervals(index, times, ctypes.c_size_t(most)))
+    return list(zip(times[: 2 * count : 2], times[1 : 2 * count : 2], strict=True))
 
 
 def configure(**settings: float) -> None:

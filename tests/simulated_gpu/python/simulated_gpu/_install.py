@@ -16,9 +16,9 @@ _CYCLES_PER_SECOND = 2e9
 def _adapt_torch(torch: ModuleType) -> None:
     ctypes.CDLL(str(_control.LIBRARIES / "libsimulated_kernels.so")).simulation_replace_kernels()
     torch.cuda._sleep = lambda cycles: _control.compute(cycles / _CYCLES_PER_SECOND)
-    # These have no CPU kernels. Attention falls back to its definition.
+    # These have no CPU kernels. Attention falls back to its definition, unless it is only timed.
     torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_flash_sdp(_control.CARD is not None)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
     # The profiler's CUPTI needs a real driver.
@@ -46,6 +46,8 @@ def _fail_after_a_race() -> None:
 def install() -> None:
     if "torch" in sys.modules:
         raise ImportError("simulated_gpu must be imported before torch")
+    # torch would ask NVML, which is not simulated, how to share an expandable segment.
+    os.environ["TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC"] = "0"
     # It is loaded by its path, because importing hostadam would import torch in every process.
     imports = Path(__file__).parents[4] / "python/hostadam/_frameworks/imports.py"
     when_imported = runpy.run_path(str(imports))["when_imported"]
