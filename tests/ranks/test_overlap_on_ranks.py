@@ -5,9 +5,11 @@ import gc
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import hostadam
+import late_layers
 import toys
 from hostadam._overlap import gradient_operators
 from hostadam._torch import shards
@@ -121,3 +123,19 @@ def test_the_next_forward_waits_for_a_long_update(name):
         return toys.train(module, optimizer, range(4))
 
     assert_same(run(True), run(False))
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp2"])
+def test_the_forward_waits_layer_by_layer(simulator, name):
+    layers = late_layers.Layers().cuda()
+    for module in (*layers, layers) if name == "fsdp2" else ():
+        fully_shard(module)
+    model = DistributedDataParallel(layers) if name == "ddp" else layers
+    optimizer = hostadam.AdamW(model.parameters(), overlap=True)
+    watch = late_layers.Watch(layers, simulator)
+    for _ in range(5):
+        model(torch.ones(1, late_layers.WIDTH, device="cuda"))["loss"].backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    watch.assert_a_forward_ran_beside_the_update()

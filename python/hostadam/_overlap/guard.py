@@ -32,6 +32,8 @@ _READS_NO_VALUE = frozenset(
 )
 # No mode is active within these, and checkpointing runs forwards there.
 _BACKWARDS = frozenset([Tensor.backward, torch.autograd.backward, torch.autograd.grad])
+# These use their children's weights in native code, or on threads of their own.
+_UNWATCHED = (torch.jit.ScriptModule, nn.DataParallel)
 # In evaluation these leave their fast path while a mode is active, which changes their results.
 _MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
@@ -72,15 +74,17 @@ class Guard(TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _await_wrapped(self, tensors: list[Tensor]) -> None:
+        """These have no address of their own, but may lead to tensors that have one."""
         for tensor in tensors:
-            if hasattr(tensor, "__tensor_flatten__"):
-                parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-                self._await_wrapped(self._await_tensors(parts, None) or [])
-            elif not isinstance(tensor, OffloadedGradient):
+            if isinstance(tensor, OffloadedGradient):
+                continue
+            if (parts := watching.tensors_within(tensor)) is None:
                 self._background.await_update()
+            elif parts:
+                self._await_wrapped(self._await_tensors(parts, None) or [])
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
-        needs_it_all = isinstance(module, torch.jit.ScriptModule) or (
+        needs_it_all = isinstance(module, _UNWATCHED) or (
             not module.training and isinstance(module, _MODE_SENSITIVE)
         )
         if params := watching.own_parameters(module):

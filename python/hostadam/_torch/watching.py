@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hostadam._torch import layouts
+
 
 def take_function_modes() -> list[Any]:
     """Empties this thread's stack of function modes, and returns it from the bottom up."""
@@ -28,6 +30,20 @@ def default_device_mode() -> Any:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """It is several times faster than `parameters(recurse=False)`."""
     return module._parameters
+
+
+def tensors_within(tensor: Tensor) -> list[Tensor] | None:
+    """Returns the tensors that hold the values of one without an address, or None if unknown.
+
+    A meta tensor has none. Nor has one whose storage is freed, as FSDP2's are before an all-gather.
+    """
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return [torch._C._functorch.get_unwrapped(tensor)]
+    if layouts.is_opaque(tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    return [] if tensor.is_meta or tensor.untyped_storage().nbytes() == 0 else None
 
 
 def post_accumulate_hooks(param: Tensor) -> Iterable[Any]:

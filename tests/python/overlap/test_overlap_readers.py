@@ -1,6 +1,7 @@
 """Nobody sees a weight that the background has yet to update."""
 
 import copy
+import functools
 import io
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,17 @@ def saved(value):
 def evaluated(model):
     with torch.inference_mode():
         return model.eval()(1)
+
+
+def within_vmap(weight):
+    """The weight is wrapped where overlap cannot see that, and used where it can."""
+    with torch._C.DisableTorchFunction():
+        wrapped = torch._C._functorch._add_batch_dim(weight.detach(), 0, 1)
+    torch._C._functorch._vmap_increment_nesting(len(weight), "error")
+    try:
+        return torch._C._functorch.get_unwrapped(wrapped.neg())
+    finally:
+        torch._C._functorch._vmap_decrement_nesting()
 
 
 def on_a_thread(read):
@@ -52,6 +64,8 @@ READERS = {
     "a list": lambda model, _: torch._foreach_mul(list(model.parameters()), 1.0),
     "data": lambda model, _: model.shared.weight.data.clone(),
     "tolist": lambda model, _: model.shared.weight.tolist(),
+    "vmap": lambda model, _: torch.vmap(torch.neg)(model.shared.weight),
+    "a tensor within vmap": lambda model, _: within_vmap(model.shared.weight),
     "evaluation": lambda model, _: evaluated(model),
     "the model's state": lambda model, _: saved(model.state_dict()),
     "the optimizer's state": lambda _, optimizer: saved(optimizer.state_dict())["state"],
@@ -125,6 +139,37 @@ def test_clearing_and_metadata_do_not_wait(late):
     weight = late.model.shared.weight
     assert (weight.shape, weight.dtype, weight.numel()) == ((16, 16), torch.bfloat16, 256)
     assert late.ours.stats()["overlap"]["seconds_waited_for_weights"] == waited
+
+
+@pytest.mark.parametrize("late", [60_000], indirect=True)
+def test_tensors_without_an_address_do_not_wait(late):
+    """FSDP2 uses freed storages, and transformers 4.57 builds padded masks with vmap."""
+    waited = late.ours.stats()["overlap"]["seconds_waited_for_weights"]
+    torch.empty(3, device="meta").neg()
+    torch.vmap(lambda row: row > 0)(torch.ones(2, 2, device="cuda"))
+    freed = torch.ones(8, device="cuda")
+    freed.untyped_storage().resize_(0)
+    freed.data_ptr()
+    assert late.ours.stats()["overlap"]["seconds_waited_for_weights"] == waited
+
+
+@pytest.mark.parametrize("is_functional", [False, True])
+def test_data_parallel_copies_the_new_weights(simulator, is_functional):
+    def run(overlaps):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 1)).cuda()
+        optimizer, outputs = hostadam.AdamW(model.parameters(), lr=0.1, overlap=overlaps), []
+        spread = functools.partial(nn.parallel.data_parallel, model)
+        spread = spread if is_functional else nn.DataParallel(model)
+        for batch in torch.randn(3, 4, 64).cuda():
+            outputs.append(spread(batch))
+            outputs[-1].sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return outputs
+
+    simulator.configure(copy_us=5000)
+    assert_same_bits(run(True), run(False))
 
 
 def test_a_layer_waits_only_for_its_own_weights(simulator):

@@ -8,6 +8,7 @@ import torch
 
 import front_ends
 import hostadam
+import late_layers
 from help_text import causal_lm, samples_for
 from overlapped import Awkward
 from twins import snapshot
@@ -210,3 +211,31 @@ def test_accelerator_and_fabric(name):
         return optimizer
 
     assert_same_training(run(True), run(False))
+
+
+def fit_with_transformers(layers, optimizer, folder):
+    from transformers import Trainer, TrainingArguments
+
+    arguments = TrainingArguments(folder, max_steps=3, save_strategy="no", logging_steps=1)
+    arguments._n_gpu = 1
+    data = [{"inputs": row} for row in torch.randn(24, late_layers.WIDTH)]
+    Trainer(layers, arguments, train_dataset=data, optimizers=(optimizer, None)).train()
+
+
+def fit_with_lightning(layers, optimizer, folder):
+    import lightning
+
+    task = lightning.LightningModule()
+    task.layers = layers
+    task.training_step = lambda batch, *_: layers(batch)
+    task.configure_optimizers = lambda: optimizer
+    trainer = lightning.Trainer(max_epochs=1, devices=1, gradient_clip_val=1.0, barebones=True)
+    trainer.fit(task, torch.utils.data.DataLoader(torch.randn(3, late_layers.WIDTH)))
+
+
+@pytest.mark.parametrize("fit_with", [fit_with_transformers, fit_with_lightning])
+def test_a_trainers_forward_waits_layer_by_layer(simulator, tmp_path, fit_with):
+    layers = late_layers.Layers().cuda()
+    watch = late_layers.Watch(layers, simulator)
+    fit_with(layers, hostadam.AdamW(layers.parameters(), overlap=True), tmp_path)
+    watch.assert_a_forward_ran_beside_the_update()
