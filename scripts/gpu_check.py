@@ -26,6 +26,11 @@ DEEPSPEED_NEEDS = ["einops", "hjson", "msgpack", "psutil", "py-cpuinfo", "pydant
 PEERS = ["torchao==0.18.0", "bitsandbytes==0.51.0"]
 TOTAL_SECONDS = 540
 MOST_TEST_WORKERS = 3
+# The 8B job runs first, and the peers get what is left of the stage's time.
+WHOLE_JOB = (
+    "--cases 512x16 2048x16 --gpu-gib 24 --rounds 1 --peer-layers 2 "
+    "--contenders readme paged zero3 reflow"
+)
 # A rehearsal computes on the CPU, perhaps on few cores.
 REHEARSAL_SLOWDOWN = 8
 # On a GPU, transformers would download kernels at `model.train()`.
@@ -136,27 +141,28 @@ def run(folder: Path, rehearse: bool) -> bool:
     shutil.rmtree(WORK, ignore_errors=True)
     WORK.mkdir(parents=True)
 
-    check, results = Check(REHEARSAL_SLOWDOWN if rehearse else 1), WORK / "benchmark.json"
-    one_card = WORK / "one-card.json"
+    check = Check(REHEARSAL_SLOWDOWN if rehearse else 1)
+    figures = [WORK / "whole-job.json", WORK / "rates.json"]
     if install(check, folder, torch_folder if rehearse else None):
-        tests = WORK / "native/tests"
-        python = [*[ROOT / "scripts/simulate"] * rehearse, sys.executable]
+        tests, simulate = WORK / "native/tests", [ROOT / "scripts/simulate"]
+        python = [*simulate * rehearse, sys.executable]
+        timed = [*[*simulate, "--timed", "4090"] * rehearse, sys.executable]
+        job = [ROOT / "bench/whole_job.py", *WHOLE_JOB.split(), *["--layers=2"] * rehearse]
+        check.stage("whole job", 270, *timed, *job, "--json", figures[0])
+        check.stage("rates", 30, *timed, ROOT / "bench/card_rates.py", "--json", figures[1])
+
         if rehearse:
             check.environment["HOSTADAM_CUDA_DRIVER"] = str(tests / "simulated_gpu/libcuda.so.1")
         check.stage("C++ tests", 30, tests / "cuda_tests")
         workers = f"--numprocesses={min(len(os.sched_getaffinity(0)), MOST_TEST_WORKERS)}"
         pytest = [*python, "-m", "pytest", "-q", "--tb=short", workers, "--dist=loadfile", "-m"]
         check.stage("Python tests", 90, *pytest, "gpu and not (frameworks or downloads)")
-        toy = ["--toy"] * rehearse
-        check.stage("benchmark", 240, *python, ROOT / "bench/gpu.py", "--json", results, *toy)
-        job = [ROOT / "bench/one_card.py", "--json", one_card, *toy]
-        check.stage("8B on one card", 100, *python, *job)
         check.stage("frameworks", TOTAL_SECONDS, *pytest, "frameworks")
 
-    header, *rows = json.loads(results.read_text()) if results.exists() else [["stage", "result"]]
-    print_table(header, rows + check.rows)
-    if one_card.exists():
-        print_table(["8B on one card", "result"], json.loads(one_card.read_text()))
+    for file in filter(Path.exists, figures):
+        for header, *rows in json.loads(file.read_text())["tables"]:
+            print_table(header, rows)
+    print_table(["stage", "result"], check.rows)
     return not check.failed
 
 
