@@ -11,10 +11,8 @@ add_library(hostadam_kernel STATIC
   kernel/coefficients.cpp kernel/dispatch.cpp kernel/kernel.cpp ${isa_sources})
 target_include_directories(hostadam_kernel PUBLIC "${PROJECT_SOURCE_DIR}/include" PRIVATE .)
 target_link_libraries(hostadam_kernel PRIVATE xsimd)
-# Contraction would make the bits depend on the instruction set. The other flag is for GCC 12, which
-# warns about the deliberately undefined operand inside its own AVX-512 intrinsics.
-target_compile_options(hostadam_kernel PRIVATE
-  -ffp-contract=off $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+# Contraction would make the bits depend on the instruction set.
+target_compile_options(hostadam_kernel PRIVATE -ffp-contract=off)
 
 if(HOSTADAM_KERNEL_ONLY)
   return()
@@ -38,7 +36,7 @@ target_link_libraries(hostadam_internals INTERFACE hostadam_core TBB::tbb cuda_h
 # What users link. It is shared, so that they need none of its dependencies' packages.
 add_library(hostadam SHARED $<TARGET_OBJECTS:hostadam_core> $<TARGET_OBJECTS:hostadam_kernel>)
 add_library(hostadam::hostadam ALIAS hostadam)
-target_compile_features(hostadam PUBLIC cxx_std_20)
+target_compile_features(hostadam PUBLIC cxx_std_23)
 target_include_directories(hostadam PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(hostadam PRIVATE "$<BUILD_INTERFACE:TBB::tbb;Threads::Threads;${CMAKE_DL_LIBS}>")
 # Its fork handlers cannot be taken back, so it is never unloaded.
@@ -60,5 +58,7 @@ if(SKBUILD)
     python/state_arrays.cpp python/tensor_view.cpp)
   target_include_directories(_core PRIVATE .)
   target_link_libraries(_core PRIVATE hostadam_core dlpack_headers)
-  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+  # Python may have loaded the system's libstdc++ already, which can be older than the compiler's.
+  target_link_options(_core PRIVATE
+    -static-libstdc++ LINKER:--exclude-libs,ALL $<$<CONFIG:Release>:LINKER:--strip-debug>)
 endif()

@@ -16,7 +16,7 @@ BackgroundThread::~BackgroundThread() {
   thread_.join();
 }
 
-void BackgroundThread::post(std::function<void()> task) {
+void BackgroundThread::post(std::move_only_function<void()> task) {
   {
     const std::scoped_lock lock(mutex_);
     tasks_.push_back(std::move(task));
@@ -38,7 +38,7 @@ void BackgroundThread::work() {
   while (true) {
     changed_.wait(lock, [this] { return closing_ || !tasks_.empty(); });
     if (tasks_.empty()) return;
-    const std::function<void()> task = std::move(tasks_.front());
+    auto task = std::move(tasks_.front());
     tasks_.pop_front();
     has_tasks_ = !tasks_.empty();
     lock.unlock();

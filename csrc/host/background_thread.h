@@ -18,7 +18,7 @@ class BackgroundThread {
   /// Finishes what was posted.
   ~BackgroundThread();
 
-  void post(std::function<void()> task);
+  void post(std::move_only_function<void()> task);
 
  private:
   void work();
@@ -26,7 +26,7 @@ class BackgroundThread {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::list<std::function<void()>> tasks_;
+  std::list<std::move_only_function<void()>> tasks_;
   /// The mutex guards its changes, and linger() reads it without.
   std::atomic<bool> has_tasks_ = false;
   bool closing_ = false;

@@ -41,8 +41,9 @@ struct Sse2 {
   static void store_u8(std::uint8_t* to, __m128i a) { _mm_storeu_si64(to, _mm_packus_epi16(a, a)); }
 
   /// Fused multiply-add in software. A product of floats is exact in double precision, and a sum
-  /// that is rounded to odd there rounds to the same float as the exact sum.
-  static Reals fma(Reals a, Reals b, Reals c) {
+  /// that is rounded to odd there rounds to the same float as the exact sum. Inlining it
+  /// would make this file several times slower to compile.
+  [[gnu::noinline]] static Reals fma(Reals a, Reals b, Reals c) {
     const auto lower = [](__m128 x, __m128 y, __m128 z) {
       const Doubles product = Doubles(_mm_cvtps_pd(x)) * Doubles(_mm_cvtps_pd(y));
       return _mm_cvtpd_ps(sum_rounded_to_odd(product, _mm_cvtps_pd(z)));

@@ -1,5 +1,5 @@
 # A project of its own, built against an installed hostadam.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(hostadam_examples LANGUAGES CXX)
 
 find_package(hostadam 0.2 REQUIRED OPTIONAL_COMPONENTS libtorch)
