@@ -27,7 +27,7 @@ CASES = {
 
 def shares() -> list[str]:
     engine = _core.Engine(0)
-    background = _core.Background(engine, Tensor, sys.maxsize, print)
+    background = _core.Background(engine, Tensor, print)
     grads = workloads.random_tensors(workloads.gpt2() * 2, torch.bfloat16, 0)
     buffers = {
         dtype: [_core.GradientBuffer(torch.zeros_like(grad, dtype=dtype)) for grad in grads]

@@ -13,8 +13,14 @@ class ByteBudget {
   explicit ByteBudget(std::size_t most_bytes) : most_bytes_(most_bytes) {}
 
   [[nodiscard]] bool admits(std::size_t bytes) const {
-    return is_oversized(bytes) ? oversized_bytes_ == 0 : bytes <= most_bytes_ - bytes_;
+    return is_oversized(bytes) ? oversized_bytes_ == 0 : bytes_ + bytes <= most_bytes_;
   }
+  /// Counts what another budget holds as a part of this one.
+  void include(const ByteBudget& other) {
+    bytes_ += other.bytes_;
+    oversized_bytes_ += other.oversized_bytes_;
+  }
+  [[nodiscard]] bool is_empty() const { return bytes_ + oversized_bytes_ == 0; }
   void add(std::size_t bytes) {
     (is_oversized(bytes) ? oversized_bytes_ : bytes_) += bytes;
     if (bytes_ + oversized_bytes_ > peak_bytes_) peak_bytes_ = bytes_ + oversized_bytes_;

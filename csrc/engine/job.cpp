@@ -23,61 +23,40 @@ void require(bool holds, const char* message) {
 
 void validate(const TensorUpdate& tensor) {
   Spans spans = tensor.spans;
-  const Parked& parked = tensor.parked;
+  const Offloaded& offloaded = tensor.offloaded;
   if (spans.count == 0) return;
-  const bool is_plain = tensor.action == Action::Update && parked.data == nullptr;
+  const bool is_plain = tensor.action == Action::Update && offloaded.data == nullptr;
   const bool is_on_host = tensor.location.device == Location::kHost || spans.copy != nullptr;
-  require((is_plain && is_on_host) ||
-              (spans.copy == nullptr && spans.new_weight == nullptr && !spans.clear_grad),
-          "copy, new_weight and clear_grad are for plain updates of tensors on the host");
+  require((is_plain && is_on_host) || (spans.copy == nullptr && !spans.clear_grad),
+          "copy and clear_grad are for plain updates of tensors on the host");
   if (!tensor.weight_layout.empty()) {
-    require(is_plain && tensor.location.device == Location::kHost && spans.new_weight == nullptr,
-            "weight_layout is for plain updates of tensors on the host, without new_weight");
+    require(is_plain && tensor.location.device == Location::kHost,
+            "weight_layout is for plain updates of tensors on the host");
     require(is_layout_of(tensor.weight_layout, spans.count),
             "weight_layout must hold `count` elements, by rising stride and without overlap");
   }
-  require(is_plain || parked.data != nullptr, "this action needs a parked array");
 
-  if (tensor.action == Action::Park) {
-    require(spans.grad != nullptr, "there is no gradient to park");
-  } else if (tensor.action == Action::Deliver) {
-    require(spans.weight != nullptr, "there is no weight to deliver to");
-  } else {
-    if (tensor.action == Action::Update && !is_plain) spans.grad = parked.data;
-    spans.validate();
+  if (tensor.action == Action::Offload) {
+    require(spans.grad != nullptr && offloaded.data != nullptr,
+            "Action::Offload needs a gradient and a host array for it");
+    return;
   }
-  require(tensor.action != Action::UpdateEarly || parked.dtype == DType::Float32 ||
-              parked.dtype == spans.weight_dtype,
-          "the parked array's dtype cannot hold the weight");
+  if (!is_plain) spans.grad = offloaded.data;
+  spans.validate();
 }
 
-/// Parks a piece, and does the rest of the job on each block of it while that is in the cache.
-void park(const Kernel& kernel, const Job& job, const Spans& piece, std::size_t offset) {
-  const Parked& place = job.tensor.parked;
-  const bool is_early = job.tensor.action == Action::UpdateEarly;
-  const bool widens = is_early && place.dtype != piece.weight_dtype;
-  const bool in_blocks = job.wants_sum() || widens || (is_early && place.accumulate);
-  alignas(64) std::array<std::uint16_t, kSumBlockElements> narrow;
+/// Adds a piece of a gradient to its host array, and sums each block's squares in the same pass.
+void offload(const Kernel& kernel, const Job& job, const Spans& piece, std::size_t offset) {
+  const Offloaded& place = job.tensor.offloaded;
   for (std::size_t done = 0; done < piece.count;) {
+    const std::size_t left = piece.count - done;
     const std::size_t room = kSumBlockElements - ((offset + done) % kSumBlockElements);
-    Spans run = piece.slice(done, in_blocks ? std::min(room, piece.count - done) : piece.count);
+    const Spans run = piece.slice(done, job.wants_sum() ? std::min(room, left) : left);
     void* target =
         static_cast<std::byte*>(place.data) + ((offset + done) * element_bytes(place.dtype));
     double* sum = job.wants_sum() ? &job.block_sums[(offset + done) / kSumBlockElements] : nullptr;
-    const bool rounds = place.dtype != run.grad_dtype && place.dtype != DType::Float32;
-    if (!is_early || place.accumulate || rounds) {
-      kernel.transfer({run.count, target, place.dtype, run.grad, run.grad_dtype, place.accumulate,
-                       place.noise_key, run.position, sum});
-      run.grad = target;
-      run.grad_dtype = place.dtype;
-    } else if (sum != nullptr) {
-      *sum += kernel.sum_of_squares(run.grad, run.grad_dtype, run.count);
-    }
-    if (is_early) {
-      run.new_weight = widens ? narrow.data() : target;
-      kernel.update(run, job.coefficients);
-    }
-    if (widens) kernel.transfer({run.count, target, place.dtype, narrow.data(), run.weight_dtype});
+    kernel.transfer({run.count, target, place.dtype, run.grad, run.grad_dtype, place.accumulate,
+                     place.noise_key, run.position, sum});
     done += run.count;
   }
 }
@@ -106,37 +85,25 @@ void update_strided(const Kernel& kernel, const Job& job, const Spans& piece, st
 }  // namespace
 
 void Job::perform(const Kernel& kernel, Spans piece, std::size_t offset) const {
-  const Parked& place = tensor.parked;
-  const auto parked = [&] {
-    return static_cast<std::byte*>(place.data) + (offset * element_bytes(place.dtype));
-  };
-
-  switch (tensor.action) {
-    case Action::Update:
-      if (place.data != nullptr) {
-        piece.grad = parked();
-        piece.grad_dtype = place.dtype;
-      }
-      if (tensor.weight_layout.empty()) {
-        kernel.update(piece, coefficients);
-      } else if (piece.weight_dtype == DType::Float32) {
-        update_strided<4>(kernel, *this, piece, offset);
-      } else {
-        update_strided<2>(kernel, *this, piece, offset);
-      }
-      break;
-    case Action::Park:
-    case Action::UpdateEarly:
-      park(kernel, *this, piece, offset);
-      break;
-    case Action::Deliver:
-      kernel.transfer({piece.count, piece.weight, piece.weight_dtype, parked(), place.dtype});
-      break;
+  if (offloads()) {
+    offload(kernel, *this, piece, offset);
+    return;
+  }
+  if (const Offloaded& place = tensor.offloaded; place.data != nullptr) {
+    piece.grad = static_cast<std::byte*>(place.data) + (offset * element_bytes(place.dtype));
+    piece.grad_dtype = place.dtype;
+  }
+  if (tensor.weight_layout.empty()) {
+    kernel.update(piece, coefficients);
+  } else if (piece.weight_dtype == DType::Float32) {
+    update_strided<4>(kernel, *this, piece, offset);
+  } else {
+    update_strided<2>(kernel, *this, piece, offset);
   }
 }
 
 void Job::report_sum() const {
-  *tensor.parked.sum_of_squares = std::accumulate(block_sums.begin(), block_sums.end(), 0.0);
+  *tensor.offloaded.sum_of_squares = std::accumulate(block_sums.begin(), block_sums.end(), 0.0);
 }
 
 std::vector<Job> make_jobs(std::span<const TensorUpdate> tensors, double grad_multiplier) {

@@ -10,20 +10,18 @@
 
 namespace hostadam {
 
-/// A gradient that is being parked is summed in blocks of this size from its own start, while each
-/// is in the cache. The sum thus does not depend on how the work is cut.
+/// A gradient that is being offloaded is summed in blocks of this size from its own start, while
+/// each is in the cache. The sum thus does not depend on how the work is cut.
 inline constexpr std::size_t kSumBlockElements = 4096;
 
 /// A validated action on one tensor.
 struct Job {
   /// These three say what has to be copied down or up, if the location is a device.
-  [[nodiscard]] bool reads_weight() const {
-    return !has_copy() && (tensor.action == Action::Update || tensor.action == Action::UpdateEarly);
-  }
+  [[nodiscard]] bool reads_weight() const { return !has_copy() && !offloads(); }
   [[nodiscard]] bool reads_grad() const {
-    return !has_copy() && (parks() || tensor.parked.data == nullptr);
+    return !has_copy() && (offloads() || tensor.offloaded.data == nullptr);
   }
-  [[nodiscard]] bool writes_weight() const { return !parks(); }
+  [[nodiscard]] bool writes_weight() const { return !offloads(); }
 
   /// With a copy, that takes the weight's place on the device.
   [[nodiscard]] bool has_copy() const { return tensor.spans.copy != nullptr; }
@@ -31,11 +29,9 @@ struct Job {
     return has_copy() ? tensor.spans.copy_dtype : tensor.spans.weight_dtype;
   }
 
-  [[nodiscard]] bool parks() const {
-    return tensor.action == Action::Park || tensor.action == Action::UpdateEarly;
-  }
+  [[nodiscard]] bool offloads() const { return tensor.action == Action::Offload; }
   [[nodiscard]] bool wants_sum() const {
-    return parks() && tensor.parked.sum_of_squares != nullptr;
+    return offloads() && tensor.offloaded.sum_of_squares != nullptr;
   }
 
   /// Acts on `piece`, which begins at element `offset`. Its weight and gradient are on the host.

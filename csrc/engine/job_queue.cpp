@@ -103,9 +103,9 @@ void JobQueue::work() {
   std::unique_lock lock(state.mutex);
   while (!state.waiting.empty() && !state.failure) {
     try {
-      // A pass either fills parked arrays or reads them.
-      const bool parks = state.waiting.front().parks();
-      const auto end = std::ranges::find(state.waiting, !parks, &Job::parks);
+      // A pass either fills offloaded arrays or reads them.
+      const bool offloads = state.waiting.front().offloads();
+      const auto end = std::ranges::find(state.waiting, !offloads, &Job::offloads);
       std::vector<Job> pass(std::make_move_iterator(state.waiting.begin()),
                             std::make_move_iterator(end));
       state.waiting.erase(state.waiting.begin(), end);

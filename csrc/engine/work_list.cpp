@@ -21,14 +21,14 @@ std::vector<std::size_t> round_numbers(std::span<const Job> jobs) {
   ranges.reserve(jobs.size());
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     const TensorUpdate& tensor = jobs[i].tensor;
-    const bool parks = jobs[i].parks();
+    const bool offloads = jobs[i].offloads();
     const auto start =
-        reinterpret_cast<std::uintptr_t>(parks ? tensor.parked.data : tensor.spans.weight);
+        reinterpret_cast<std::uintptr_t>(offloads ? tensor.offloaded.data : tensor.spans.weight);
     if (tensor.spans.count == 0) continue;
     const std::size_t extent =
         tensor.weight_layout.empty() ? tensor.spans.count : extent_of(tensor.weight_layout);
     const std::size_t size =
-        extent * element_bytes(parks ? tensor.parked.dtype : tensor.spans.weight_dtype);
+        extent * element_bytes(offloads ? tensor.offloaded.dtype : tensor.spans.weight_dtype);
     ranges.push_back({.start = start, .end = start + size, .tensor = i});
   }
   std::ranges::sort(ranges, {}, &Range::start);

@@ -30,7 +30,7 @@ struct WorkList {
 using Round = std::map<int, WorkList>;
 
 /// Sorts the non-empty jobs into rounds. There is a second round only where weights share memory
-/// or a gradient is parked twice.
+/// or a gradient is offloaded twice.
 std::vector<Round> plan_rounds(std::span<const Job> jobs);
 
 /// Told of each job once all of it is in place. It may be empty, and then costs nothing.

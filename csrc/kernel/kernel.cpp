@@ -32,7 +32,6 @@ void for_each_array(Spans& spans, std::size_t count, const Visit& visit) {
     if (pointer != nullptr) visit(pointer, size);
   };
   if_present(spans.weight, count * element_bytes(spans.weight_dtype));
-  if_present(spans.new_weight, count * element_bytes(spans.weight_dtype));
   if_present(spans.grad, count * element_bytes(spans.grad_dtype));
   if_present(spans.exp_avg, count * element_bytes(spans.state_dtype));
   if_present(spans.exp_avg_sq, count * element_bytes(spans.state_dtype));

@@ -16,18 +16,11 @@ namespace hostadam {
 
 template <class Isa, class Stored>
 struct WeightArrays {
-  explicit WeightArrays(const Spans& spans)
-      : source(static_cast<const Stored*>(spans.weight)),
-        target(
-            static_cast<Stored*>(spans.new_weight != nullptr ? spans.new_weight : spans.weight)) {}
+  explicit WeightArrays(const Spans& spans) : weights(static_cast<Stored*>(spans.weight)) {}
 
-  void prefetch(std::size_t i) const {
-    prefetch_block<Isa>(source + i);
-    if (target != source) prefetch_block<Isa>(target + i);
-  }
+  void prefetch(std::size_t i) const { prefetch_block<Isa>(weights + i); }
 
-  const Stored* source;
-  Stored* target;
+  Stored* weights;
 };
 
 template <class Isa>
@@ -35,10 +28,10 @@ struct PlainWeight : WeightArrays<Isa, float> {
   using WeightArrays<Isa, float>::WeightArrays;
 
   [[nodiscard]] Pair<Isa> load(std::size_t i) const {
-    return Float32Format<Isa>::load(this->source + i);
+    return Float32Format<Isa>::load(this->weights + i);
   }
   void store(std::size_t i, const Pair<Isa>& value) const {
-    Float32Format<Isa>::store(this->target + i, value);
+    Float32Format<Isa>::store(this->weights + i, value);
   }
 };
 
@@ -109,7 +102,7 @@ struct SplitWeight : WeightArrays<Isa, std::uint16_t> {
 
   [[nodiscard]] Pair<Isa> load(std::size_t i) const {
     using Signed = SignedHalves<Isa>;
-    const auto coarse = Halves<Isa>::load_unaligned(this->source + i);
+    const auto coarse = Halves<Isa>::load_unaligned(this->weights + i);
     // Beside an old remainder, a zero would wrap to NaN and an infinity turn finite. The sum, which
     // is unsigned so that it may wrap, puts just the magnitudes from 1 to 0x7f7f above 0x80.
     const auto rank = (coarse & constant<Halves<Isa>>(0x7fff)) + constant<Halves<Isa>>(0x80);
@@ -121,7 +114,7 @@ struct SplitWeight : WeightArrays<Isa, std::uint16_t> {
   void store(std::size_t i, const Pair<Isa>& value) {
     const auto [first, second] = remainder.rounded(value);
     const Halves<Isa> fine = Isa::low_halves(first, second);
-    (Isa::high_halves(first, second) + (fine >> 15)).store_unaligned(this->target + i);
+    (Isa::high_halves(first, second) + (fine >> 15)).store_unaligned(this->weights + i);
     remainder.store(i, fine);
   }
 
@@ -136,10 +129,10 @@ struct RoundedWeight : WeightArrays<Isa, std::uint16_t> {
       : WeightArrays<Isa, std::uint16_t>(spans), noise(spans.position, noise_key) {}
 
   [[nodiscard]] Pair<Isa> load(std::size_t i) const {
-    return BFloat16Format<Isa>::load(this->source + i);
+    return BFloat16Format<Isa>::load(this->weights + i);
   }
   void store(std::size_t i, const Pair<Isa>& value) {
-    truncated<Isa>(value, noise.next()).store_unaligned(this->target + i);
+    truncated<Isa>(value, noise.next()).store_unaligned(this->weights + i);
   }
 
   CounterNoise<Isa, 16> noise;
@@ -157,7 +150,7 @@ struct MasteredWeight : WeightArrays<Isa, std::uint16_t> {
   }
 
   [[nodiscard]] Pair<Isa> load(std::size_t i) const {
-    const Pair<Isa> coarse = Format::load(this->source + i);
+    const Pair<Isa> coarse = Format::load(this->weights + i);
     const Pair<Isa> fine = Float32Format<Isa>::load(master + i);
     std::uint16_t narrow[kPairElements<Isa>];
     Format::store(narrow, fine);
@@ -170,7 +163,7 @@ struct MasteredWeight : WeightArrays<Isa, std::uint16_t> {
   }
 
   void store(std::size_t i, const Pair<Isa>& value) const {
-    Format::store(this->target + i, value);
+    Format::store(this->weights + i, value);
     Float32Format<Isa>::store(master + i, value);
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <functional>
 #include <set>
 #include <utility>
 
@@ -20,14 +21,20 @@ std::set<Background*>& backgrounds() {
   return *all;
 }
 
+/// Visits each Background that `is_wanted`. A wait lets other threads drop one, so they are held.
+template <class IsWanted, class Visit>
+void for_each_background(const IsWanted& is_wanted, const Visit& visit) {
+  std::vector<std::pair<Background*, py::object>> held;
+  for (Background* background : backgrounds()) {
+    if (std::invoke(is_wanted, *background)) held.emplace_back(background, py::cast(background));
+  }
+  for (const auto& [background, owner] : held) std::invoke(visit, *background);
+}
+
 }  // namespace
 
-Background::Background(Engine& engine, py::type tensor_type, std::size_t most_bytes_in_flight,
-                       py::function on_failure)
-    : engine_(engine),
-      tensor_type_(std::move(tensor_type)),
-      budget_(most_bytes_in_flight),
-      on_failure_(std::move(on_failure)) {
+Background::Background(Engine& engine, py::type tensor_type, py::function on_failure)
+    : engine_(engine), tensor_type_(std::move(tensor_type)), on_failure_(std::move(on_failure)) {
   backgrounds().insert(this);
 }
 
@@ -56,13 +63,24 @@ void Background::schedule_release() {
     is_scheduled = false;
 }
 
-bool Background::offload(const py::object& grad, const py::object& buffer, const Arrival& arrival) {
-  return offload({.spans = {}, .options = {}, .location = {}, .action = Action::Park}, grad, buffer,
-                 arrival, {grad});
+void Background::make_room_for(std::size_t gradient_bytes) {
+  release_finished();
+  for (;;) {
+    ByteBudget shared = budget_;
+    Background* holder = this;
+    for (Background* other : backgrounds()) {
+      if (other == this || other->budget_.is_empty()) continue;
+      shared.include(other->budget_);
+      holder = other;
+    }
+    if (shared.admits(gradient_bytes)) return;
+    const py::object held = py::cast(holder);
+    holder->wait(holder->pending_.front().ticket, seconds_for_gradients);
+  }
 }
 
-bool Background::offload(TensorUpdate tensor, const py::object& grad, const py::object& buffer,
-                         const Arrival& arrival, Owners owners) {
+bool Background::offload(const py::object& grad, const py::object& buffer, bool takes_sum,
+                         std::optional<std::uint64_t> noise_key) {
   auto& place = buffer.cast<GradientBuffer&>();
   TensorReader reader;
   const auto to = reader.read(place.tensor());
@@ -73,27 +91,25 @@ bool Background::offload(TensorUpdate tensor, const py::object& grad, const py::
   const auto from_dtype = from->float_dtype();
   if (!device || !to_dtype || !from_dtype) return false;
 
-  tensor.spans.count = from->count();
-  tensor.spans.grad = from->data();
-  tensor.spans.grad_dtype = *from_dtype;
-  tensor.location = reader.location_on(*device);
-  tensor.parked = {.data = to->data(),
-                   .dtype = *to_dtype,
-                   .accumulate = place.contents() == GradientBuffer::Contents::Gradient,
-                   .sum_of_squares = arrival.takes_sum ? place.sum_target() : nullptr,
-                   .noise_key = arrival.noise_key};
+  const TensorUpdate tensor{
+      .spans = {.count = from->count(), .grad = from->data(), .grad_dtype = *from_dtype},
+      .options = {},
+      .location = reader.location_on(*device),
+      .action = Action::Offload,
+      .offloaded = {.data = to->data(),
+                    .dtype = *to_dtype,
+                    .accumulate = !place.is_zero(),
+                    .sum_of_squares = takes_sum ? place.sum_target() : nullptr,
+                    .noise_key = noise_key}};
   const std::size_t bytes = from->extent_bytes();
-  owners.push_back(buffer);
 
-  release_finished();
-  while (!budget_.admits(bytes)) wait(pending_.front().ticket, seconds_for_gradients);
+  make_room_for(bytes);
   // The entry comes first, since nothing may fail between the submission and keeping its tensors.
-  pending_.push_back({.ticket = 0, .gradient_bytes = 0, .owners = std::move(owners)});
+  pending_.push_back({.ticket = 0, .gradient_bytes = 0, .owners = {grad, buffer}});
   pending_.back().ticket = submit({&tensor, 1}, 1.0);
   pending_.back().gradient_bytes = bytes;
   budget_.add(bytes);
-  place.mark_offloaded(pending_.back().ticket, arrival.takes_sum,
-                       tensor.action == Action::UpdateEarly);
+  place.mark_offloaded(pending_.back().ticket, takes_sum);
   return true;
 }
 
@@ -124,14 +140,30 @@ void Background::update(std::span<const TensorUpdate> tensors, double grad_multi
 
 py::object Background::await_tensors(py::handle args, py::handle kwargs) {
   py::object opaque = py::none();
-  std::size_t needed = 0;
-  if (is_updating()) {
+  for_each_background(&Background::is_updating, [&](Background& background) {
     TensorReader reader;
-    scan(reader, args, needed, opaque);
-    scan(reader, kwargs, needed, opaque);
-  }
-  wait(needed == 0 ? 0 : before_update_ + needed, seconds_for_weights);
+    std::size_t needed = 0;
+    opaque = py::none();
+    background.scan(reader, args, needed, opaque);
+    background.scan(reader, kwargs, needed, opaque);
+    if (needed != 0) {
+      background.wait(background.before_update_ + needed, background.seconds_for_weights);
+    }
+  });
   return opaque;
+}
+
+void Background::await_every_update() {
+  for_each_background(&Background::is_updating, &Background::await_update);
+}
+
+void Background::await_everything() {
+  const auto has_work = [](const Background& background) { return !background.pending_.empty(); };
+  for_each_background(has_work, &Background::await_all);
+}
+
+bool Background::is_any_updating() {
+  return std::ranges::any_of(backgrounds(), &Background::is_updating);
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the containers that a caller hands to torch

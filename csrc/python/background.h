@@ -17,22 +17,15 @@
 
 namespace hostadam::python {
 
-/// What is to be done as a gradient arrives on the host.
-struct Arrival {
-  bool takes_sum = false;
-  /// If set, a bf16 sum is rounded stochastically.
-  std::optional<std::uint64_t> noise_key;
-};
-
 /// Keeps tensors alive while the engine works on them in the background, and makes their other
-/// users wait. The GIL guards it, and is released only to wait.
+/// users wait. Each optimizer has its own, and the static functions act on all of the process's.
+/// The GIL guards it, and is released only to wait.
 class Background {
  public:
   using Owners = std::vector<pybind11::object>;
 
   /// `on_failure` is given the message of each PartialStep before that is thrown.
-  Background(Engine& engine, pybind11::type tensor_type, std::size_t most_bytes_in_flight,
-             pybind11::function on_failure);
+  Background(Engine& engine, pybind11::type tensor_type, pybind11::function on_failure);
   Background(const Background&) = delete;
   Background& operator=(const Background&) = delete;
   ~Background();
@@ -42,20 +35,25 @@ class Background {
   /// copied.
   static void schedule_release();
 
-  /// Queues the addition of `grad` to a GradientBuffer, after waiting for room among the gradients
-  /// in flight. Returns false if the two differ in layout or `grad` cannot be read.
-  bool offload(const pybind11::object& grad, const pybind11::object& buffer,
-               const Arrival& arrival);
-  /// Does the same as a part of `tensor`'s action.
-  bool offload(TensorUpdate tensor, const pybind11::object& grad, const pybind11::object& buffer,
-               const Arrival& arrival, Owners owners);
+  /// Waits for the steps' work on whatever shares memory with a tensor in these nested containers.
+  /// Returns the tensors whose memory it cannot see, or None.
+  static pybind11::object await_tensors(pybind11::handle args, pybind11::handle kwargs);
+  static void await_every_update();
+  /// Also waits for the gradients that are on their way to the host.
+  static void await_everything();
+  [[nodiscard]] static bool is_any_updating();
+
+  /// Sets how many bytes of gradients may be in flight when another is added. None may be now.
+  void limit_bytes_in_flight(std::size_t most_bytes) { budget_ = ByteBudget(most_bytes); }
+  /// Queues the addition of `grad` to a GradientBuffer, after waiting for room among the process's
+  /// gradients in flight. With `noise_key`, a bf16 sum is rounded stochastically. Returns false if
+  /// the two differ in layout or `grad` cannot be read.
+  bool offload(const pybind11::object& grad, const pybind11::object& buffer, bool takes_sum,
+               std::optional<std::uint64_t> noise_key);
   /// Queues a step. Element i of `owners` has the arrays of tensor i.
   void update(std::span<const TensorUpdate> tensors, double grad_multiplier,
               std::vector<Owners> owners);
 
-  /// Waits for the step's work on whatever shares memory with a tensor in these nested containers.
-  /// Returns the tensors whose memory it cannot see, or None.
-  pybind11::object await_tensors(pybind11::handle args, pybind11::handle kwargs);
   void await_gradient(const GradientBuffer& buffer) {
     wait(buffer.ticket(), seconds_for_gradients);
   }
@@ -75,6 +73,7 @@ class Background {
     Owners owners;
   };
 
+  void make_room_for(std::size_t gradient_bytes);
   Ticket submit(std::span<const TensorUpdate> tensors, double grad_multiplier);
   void wait(Ticket ticket, double& seconds);
   void take_finished(std::vector<Pending>& finished);
@@ -84,7 +83,7 @@ class Background {
 
   Engine& engine_;
   pybind11::type tensor_type_;
-  ByteBudget budget_;
+  ByteBudget budget_{SIZE_MAX};
   pybind11::function on_failure_;
   std::deque<Pending> pending_;
   /// It has the memory of the last step, whose jobs follow the ticket `before_update_`.

@@ -112,10 +112,8 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, Preci
 
   Spans& spans = update.spans;
   if (buffer != nullptr) {
-    const bool is_early = buffer->contents() == GradientBuffer::Contents::NewWeight;
-    update.action = is_early ? Action::Deliver : Action::Update;
     update.grad_multiplier = buffer->scale();
-    update.parked = {.data = g->data(), .dtype = *grad_dtype};
+    update.offloaded = {.data = g->data(), .dtype = *grad_dtype};
     spans.grad = nullptr;
   }
   if (!entry.arrays.bind(reader_, spans, amsgrad, precision, *g)) return false;
@@ -163,22 +161,27 @@ std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& gra
 }
 
 Batch::Seconds Batch::run(Engine& engine, double grad_multiplier) {
+  return step(engine, updates_, grad_multiplier);
+}
+
+Batch::Seconds Batch::step(Engine& engine, std::span<const TensorUpdate> parts,
+                           double grad_multiplier) {
   StepSeconds seconds;
   {
     const py::gil_scoped_release release;
-    seconds = engine.step(updates_, grad_multiplier);
+    seconds = engine.step(parts, grad_multiplier);
   }
   advance();
   return as_tuple(seconds);
 }
 
-std::vector<TensorUpdate> Batch::cut(const std::vector<Piece>& pieces, bool clear_grad) {
+std::vector<TensorUpdate> Batch::cut(const std::vector<Segment>& segments, bool clear_grad) {
   std::vector<TensorUpdate> parts;
-  parts.reserve(pieces.size());
-  for (const auto& [index, start, count, target] : pieces) {
+  parts.reserve(segments.size());
+  for (const auto& [index, start, count, target] : segments) {
     TensorUpdate& part = parts.emplace_back(updates_.at(index));
     if (start > part.spans.count || count > part.spans.count - start) {
-      throw py::value_error("a piece lies outside its parameter");
+      throw py::value_error("a segment lies outside its parameter");
     }
     part.spans = part.spans.slice(start, count);
     part.spans.clear_grad = clear_grad;
@@ -196,19 +199,18 @@ std::vector<TensorUpdate> Batch::cut(const std::vector<Piece>& pieces, bool clea
   return parts;
 }
 
-Batch::Seconds Batch::run_pieces(Engine& engine, double grad_multiplier,
-                                 const std::vector<Piece>& pieces, bool clear_grad) {
-  const std::vector<TensorUpdate> parts = cut(pieces, clear_grad);
-  const py::gil_scoped_release release;
-  return as_tuple(engine.step(parts, grad_multiplier));
+Batch::Seconds Batch::run_segments(Engine& engine, double grad_multiplier,
+                                   const std::vector<Segment>& segments, bool clear_grad) {
+  const std::vector<TensorUpdate> parts = cut(segments, clear_grad);
+  return step(engine, parts, grad_multiplier);
 }
 
-void Batch::submit_pieces(Background& background, double grad_multiplier,
-                          const std::vector<Piece>& pieces, bool clear_grad) {
-  const std::vector<TensorUpdate> parts = cut(pieces, clear_grad);
+void Batch::submit_segments(Background& background, double grad_multiplier,
+                            const std::vector<Segment>& segments, bool clear_grad) {
+  const std::vector<TensorUpdate> parts = cut(segments, clear_grad);
   std::vector<Background::Owners> owners;
-  owners.reserve(pieces.size());
-  for (const auto& [index, start, count, target] : pieces) {
+  owners.reserve(segments.size());
+  for (const auto& [index, start, count, target] : segments) {
     owners.emplace_back(entries_[index].owners()).push_back(target);
   }
   background.update(parts, grad_multiplier, std::move(owners));
@@ -224,20 +226,7 @@ void Batch::submit(Background& background, double grad_multiplier,
     owners.push_back(entries_[i].owners());
   }
   background.update(ordered, grad_multiplier, std::move(owners));
-  for (std::size_t i = 0; i < updates_.size(); ++i) {
-    if (updates_[i].action == Action::Deliver)
-      entries_[i].grad.cast<GradientBuffer&>().mark_delivered();
-  }
   advance();
-}
-
-bool Batch::submit_early(Background& background, const py::object& buffer,
-                         std::optional<std::uint64_t> noise_key) {
-  const Entry& entry = entries_.at(0);
-  updates_.at(0).action = Action::UpdateEarly;
-  // The sum is always taken, since the gradient cannot be read afterwards.
-  return background.offload(updates_[0], entry.grad, buffer,
-                            {.takes_sum = true, .noise_key = noise_key}, entry.owners());
 }
 
 void Batch::advance() {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <tuple>
 #include <utility>
 #include <variant>
@@ -25,7 +26,7 @@ class Batch {
   using Seconds = std::tuple<double, double, double, double>;
   /// A part of one tensor: its position in the batch, the first element, the number of elements,
   /// and None or a tensor on any device that also receives the new weights.
-  using Piece = std::tuple<std::size_t, std::size_t, std::size_t, pybind11::object>;
+  using Segment = std::tuple<std::size_t, std::size_t, std::size_t, pybind11::object>;
 
   /// A batch that `takes_strided` also takes non-contiguous CPU weights, but can only run().
   explicit Batch(bool takes_strided = false) : takes_strided_(takes_strided) {}
@@ -43,21 +44,15 @@ class Batch {
 
   /// Steps every tensor without the GIL, then calls advance().
   Seconds run(Engine& engine, double grad_multiplier);
-  /// Steps parts of fp32 tensors on the host. The caller calls advance() after the last part.
-  Seconds run_pieces(Engine& engine, double grad_multiplier, const std::vector<Piece>& pieces,
-                     bool clear_grad);
+  /// Does the same in segments of fp32 tensors on the host.
+  Seconds run_segments(Engine& engine, double grad_multiplier, const std::vector<Segment>& segments,
+                       bool clear_grad);
   /// Leaves the same work to the background, in the order given, then calls advance().
-  void submit_pieces(Background& background, double grad_multiplier,
-                     const std::vector<Piece>& pieces, bool clear_grad);
+  void submit_segments(Background& background, double grad_multiplier,
+                       const std::vector<Segment>& segments, bool clear_grad);
   /// Leaves the step to the background in the given order of positions, then calls advance().
   void submit(Background& background, double grad_multiplier,
               const std::vector<std::size_t>& order);
-  /// For a batch of one: updates its state in the background, and leaves the weight in `buffer`.
-  /// Returns false if that does not have the gradient's layout.
-  bool submit_early(Background& background, const pybind11::object& buffer,
-                    std::optional<std::uint64_t> noise_key);
-  /// Counts the step in each tensor's state.
-  void advance();
   [[nodiscard]] std::size_t elements() const;
   /// These list the tensors that the batch has taken, in order.
   [[nodiscard]] pybind11::list weights() const;
@@ -78,9 +73,12 @@ class Batch {
   /// The value of a `step` tensor, or else the state that holds an int, as DeepSpeed's do.
   using Counter = std::variant<float*, double*, pybind11::handle>;
 
+  Seconds step(Engine& engine, std::span<const TensorUpdate> parts, double grad_multiplier);
+  /// Counts the step in each tensor's state.
+  void advance();
   /// Returns how many steps the state has counted, if the count can be advanced in place.
   std::optional<double> read_step(const Entry& entry, Counter& counter);
-  std::vector<TensorUpdate> cut(const std::vector<Piece>& pieces, bool clear_grad);
+  std::vector<TensorUpdate> cut(const std::vector<Segment>& segments, bool clear_grad);
   /// Empty unless takes_as_strided().
   std::vector<Dimension> strided_layout(pybind11::handle weight, pybind11::handle grad);
   bool read(const Entry& entry, const Options& options, bool amsgrad, Precision precision);

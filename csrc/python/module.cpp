@@ -1,6 +1,4 @@
 #include <malloc.h>
-#include <pybind11/native_enum.h>
-#include <pybind11/operators.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -39,9 +37,6 @@ void bind_memory(py::module_& module) {
 
 void bind_engine(py::module_& module) {
   py::class_<Options>(module, "Options")
-      .def(py::init<double, double, double, double, double, bool, bool, bool, std::uint64_t>(),
-           "lr"_a, "beta1"_a, "beta2"_a, "eps"_a, "weight_decay"_a, "decoupled_weight_decay"_a,
-           "maximize"_a, "bias_correction"_a, "seed"_a)
       .def_readonly("lr", &Options::lr)
       .def_readonly("beta1", &Options::beta1)
       .def_readonly("beta2", &Options::beta2)
@@ -49,9 +44,7 @@ void bind_engine(py::module_& module) {
       .def_readonly("weight_decay", &Options::weight_decay)
       .def_readonly("decoupled_weight_decay", &Options::decoupled_weight_decay)
       .def_readonly("maximize", &Options::maximize)
-      .def_readonly("bias_correction", &Options::bias_correction)
-      .def("validate", &Options::validate)
-      .def(py::self == py::self);  // NOLINT(misc-redundant-expression)
+      .def_readonly("bias_correction", &Options::bias_correction);
 
   py::class_<StepSeconds>(module, "StepSeconds")
       .def_readonly("waiting", &StepSeconds::waiting)
@@ -91,17 +84,16 @@ void bind_engine(py::module_& module) {
       .def("add", &Batch::add)
       .def("takes_as_strided", &Batch::takes_as_strided)
       .def("run", &Batch::run)
-      .def("run_pieces", &Batch::run_pieces)
-      .def("submit_pieces", &Batch::submit_pieces)
+      .def("run_segments", &Batch::run_segments)
+      .def("submit_segments", &Batch::submit_segments)
       .def("submit", &Batch::submit)
-      .def("submit_early", &Batch::submit_early)
-      .def("advance", &Batch::advance)
       .def("weights", &Batch::weights)
       .def("grads", &Batch::grads)
       .def_property_readonly("elements", &Batch::elements);
 
   module.attr("RING_BYTES") = kRingSlots * EngineConfig().slot_bytes;
   module.def("accumulation_noise_key", &accumulation_noise_key);
+  module.def("read_group", &read_group);
   module.def("ready_batch", &ready_batch);
   module.def("with_gradients", &with_gradients);
   module.def("available_isas", &Kernel::available);
@@ -109,24 +101,10 @@ void bind_engine(py::module_& module) {
 }
 
 void bind_background(py::module_& module) {
-  using Contents = GradientBuffer::Contents;
-  py::native_enum<Contents>(module, "Contents", "enum.Enum")
-      .value("ZEROS", Contents::Zeros)
-      .value("GRADIENT", Contents::Gradient)
-      .value("NEW_WEIGHT", Contents::NewWeight)
-      .value("USED_UP", Contents::UsedUp)
-      .finalize();
   py::class_<GradientBuffer>(module, "GradientBuffer")
       .def(py::init<py::object>())
       .def_property_readonly("tensor", &GradientBuffer::tensor)
-      .def_property_readonly(
-          "contents",
-          [members = py::tuple(module.attr("Contents")).release()](const GradientBuffer& buffer) {
-            // A cast would call the enum's constructor, several times for each gradient of a step.
-            return py::reinterpret_borrow<py::tuple>(
-                       members)[static_cast<std::size_t>(buffer.contents())]
-                .cast<py::object>();
-          })
+      .def_property_readonly("is_zero", &GradientBuffer::is_zero)
       .def_property_readonly("scale", &GradientBuffer::scale)
       .def_property_readonly("sum_of_squares", &GradientBuffer::sum_of_squares)
       .def("clear", &GradientBuffer::clear)
@@ -134,20 +112,19 @@ void bind_background(py::module_& module) {
       .def("mark_written", &GradientBuffer::mark_written);
 
   py::class_<Background>(module, "Background")
-      .def(py::init<Engine&, py::type, std::size_t, py::function>(), py::keep_alive<1, 2>())
-      .def("offload",
-           [](Background& background, const py::object& grad, const py::object& buffer,
-              bool takes_sum, std::optional<std::uint64_t> noise_key) {
-             return background.offload(grad, buffer, {takes_sum, noise_key});
-           })
+      .def(py::init<Engine&, py::type, py::function>(), py::keep_alive<1, 2>())
+      .def("limit_bytes_in_flight", &Background::limit_bytes_in_flight)
+      .def("offload", &Background::offload)
       .def("await_gradient", &Background::await_gradient)
-      .def("await_tensors", &Background::await_tensors)
       .def("await_update", &Background::await_update)
       .def("await_all", &Background::await_all)
-      .def_property_readonly("is_updating", &Background::is_updating)
       .def_property_readonly("peak_bytes_in_flight", &Background::peak_bytes_in_flight)
       .def_readonly("seconds_for_weights", &Background::seconds_for_weights)
       .def_readonly("seconds_for_gradients", &Background::seconds_for_gradients);
+  module.def("await_tensors", &Background::await_tensors);
+  module.def("await_every_update", &Background::await_every_update);
+  module.def("await_everything", &Background::await_everything);
+  module.def("is_any_updating", &Background::is_any_updating);
 }
 
 }  // namespace

@@ -40,10 +40,10 @@ const GroupKeys& keys() {
 
 bool read(PyObject* value, std::uint64_t& integer) {
   if (value == nullptr || !PyLong_CheckExact(value)) return false;
-  int overflow = 0;
-  const long long found = PyLong_AsLongLongAndOverflow(value, &overflow);
-  integer = static_cast<std::uint64_t>(found);
-  return found >= 0;
+  integer = PyLong_AsUnsignedLongLong(value);
+  if (PyErr_Occurred() == nullptr) return true;
+  PyErr_Clear();
+  return false;
 }
 
 bool read(PyObject* value, double& number) {
@@ -84,11 +84,7 @@ std::optional<GroupSettings> settings_of(PyObject* group) {
       optional(key.state_dtype, settings.precision.state_dtype) &&
       optional(key.weight_bits, settings.precision.weight_bits);
   if (!is_usual) return std::nullopt;
-  try {
-    options.validate();
-  } catch (const std::invalid_argument&) {
-    return std::nullopt;  // Python names the group.
-  }
+  options.validate();
   return settings;
 }
 
@@ -118,6 +114,12 @@ std::optional<py::list> states_in_order(const py::list& params, PyObject* state,
 
 }  // namespace
 
+std::optional<std::tuple<Options, bool>> read_group(const py::dict& group) {
+  const auto settings = settings_of(group.ptr());
+  if (!settings) return std::nullopt;
+  return std::tuple(settings->options, settings->amsgrad);
+}
+
 std::unique_ptr<Batch> ready_batch(py::handle groups, py::handle state,
                                    const py::tuple& plain_types) {
   if (!PyList_CheckExact(groups.ptr()) || !PyDict_Check(state.ptr())) return nullptr;
@@ -125,7 +127,12 @@ std::unique_ptr<Batch> ready_batch(py::handle groups, py::handle state,
   Py_ssize_t position = 0;
   for (const py::handle group : py::tuple(py::reinterpret_borrow<py::list>(groups))) {
     if (!PyDict_CheckExact(group.ptr())) return nullptr;
-    const auto settings = settings_of(group.ptr());
+    std::optional<GroupSettings> settings;
+    try {
+      settings = settings_of(group.ptr());
+    } catch (const std::invalid_argument&) {
+      return nullptr;  // Python names the group.
+    }
     PyObject* all = PyDict_GetItem(group.ptr(), keys().params);
     if (!settings || all == nullptr || !PyList_CheckExact(all) || !has_only(all, plain_types)) {
       return nullptr;

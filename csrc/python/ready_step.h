@@ -3,10 +3,17 @@
 #include <pybind11/pybind11.h>
 
 #include <memory>
+#include <optional>
+#include <tuple>
 
 #include "python/batch.h"
 
 namespace hostadam::python {
+
+/// The one reader of a parameter group's hyperparameters: its Options, and whether it has amsgrad.
+///
+/// Empty unless each has its built-in type. Throws std::invalid_argument for one out of range.
+std::optional<std::tuple<Options, bool>> read_group(const pybind11::dict& group);
 
 /// The batch of a whole step, read straight from an optimizer's `param_groups` and `state`.
 ///

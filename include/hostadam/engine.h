@@ -29,28 +29,23 @@ struct Location {
 };
 
 /// A host array, as long as its tensor, that holds the gradient once that has left its device.
-struct Parked {
+struct Offloaded {
   void* data = nullptr;
   DType dtype = DType::Float32;
   /// Whether it holds earlier gradients, to which a new one is added.
   bool accumulate = false;
   /// If set, receives the gradient's sum of squares, which is taken in the same pass as it is
-  /// parked.
+  /// offloaded.
   double* sum_of_squares = nullptr;
   /// If set, a bf16 array is rounded stochastically. See Transfer.
   std::optional<std::uint64_t> noise_key = std::nullopt;
 };
 
 enum class Action : std::uint8_t {
-  /// Updates state and weight, from the parked gradient if there is one.
+  /// Updates state and weight, from the offloaded gradient if there is one.
   Update,
-  /// Only moves `spans.grad` into `parked`. It needs no weight and no state.
-  Park,
-  /// Parks the gradient and updates the state, but leaves the new weight in `parked`, whose dtype
-  /// must hold it exactly.
-  UpdateEarly,
-  /// Only writes the weight that UpdateEarly left.
-  Deliver,
+  /// Only moves `spans.grad` into `offloaded`. It needs no weight and no state.
+  Offload,
 };
 
 /// Tensors given to Engine::submit are numbered from 1, and finish in that order.
@@ -70,7 +65,7 @@ struct TensorUpdate {
   std::int64_t step = 1;
   Location location;
   Action action = Action::Update;
-  Parked parked{};  // NOLINT(readability-redundant-member-init): may be left out
+  Offloaded offloaded{};  // NOLINT(readability-redundant-member-init): may be left out
   /// The dimensions of a non-contiguous weight, by rising stride; empty for a contiguous one. The
   /// other arrays are contiguous in the same order. It is only for a plain update on the host.
   std::span<const Dimension> weight_layout{};  // NOLINT(readability-redundant-member-init)

@@ -92,8 +92,6 @@ struct Spans {  // NOLINT(clang-analyzer-optin.performance.Padding): ordered for
   /// torch's cast rounds them.
   void* copy = nullptr;
   DType copy_dtype = DType::BFloat16;
-  /// If set, receives the new weights, and `weight` keeps its values. It may be `grad` itself.
-  void* new_weight = nullptr;
   /// Overwrites `grad` with zeros once it has been read.
   bool clear_grad = false;
   /// The index of the first element within its tensor, on which the rounding noise depends.

@@ -1,6 +1,7 @@
 """The `hostadam` command."""
 
 import argparse
+import sys
 
 from hostadam._cli import doctor, plan, run
 
@@ -13,7 +14,10 @@ def main(argv: list[str] | None = None) -> None:
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         command.set_defaults(main=module.main, parser=command)
         module.add_arguments(command)
-    args = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    if words[:1] == ["run"]:
+        words = ["run", *run.with_every_value(words[1:])]
+    args = parser.parse_args(words)
     try:
         args.main(args)
     except ValueError as error:

@@ -15,9 +15,10 @@ STATE_DTYPES = tuple(_core.StateDType.__members__)
 WEIGHT_BITS = (32, 24, 16)
 ACCUMULATION_DTYPES = ("float32", "bfloat16")
 DECIMAL = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
+COUNT_SUFFIXES = ("", "K", "M", "B", "T")
 
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
-_BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _FLAGS = ("amsgrad", "maximize", "decoupled_weight_decay", "bias_correction")
 _REFUSED = {
     "capturable": "the update runs on the host, outside any CUDA graph",
@@ -43,9 +44,13 @@ def flag(name: str, value: Any) -> bool:
         return bool(value)
     # Going by the text also suits NumPy's and torch's booleans.
     text = str(value).lower().removeprefix("tensor(").removesuffix(")").strip()
-    if text not in _BOOLEANS:
+    if text not in BOOLEANS:
         raise ValueError(f"{name} must be true or false, but is {value!r}")
-    return _BOOLEANS[text]
+    return BOOLEANS[text]
+
+
+def optional_flag(name: str, value: Any) -> bool | None:
+    return None if value is None else flag(name, value)
 
 
 def _in_range(name: str, label: str, value: Any, below: float = math.inf) -> float | Tensor:
@@ -64,10 +69,10 @@ def _pair(betas: Any) -> tuple[Any, Any]:
     return first, second
 
 
-def seed(value: Any) -> int:
+def seed(name: str, value: Any) -> int:
     text = str(value).strip()
     if not (text.isdecimal() and int(text) < 2**64):
-        raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, but is {value!r}")
+        raise ValueError(f"{name} must be an integer from 0 to 2**64 - 1, but is {value!r}")
     return int(text)
 
 
@@ -80,17 +85,17 @@ def _dtype(option: str, value: Any, allowed: tuple[str, ...]) -> str:
     return name
 
 
-def state_dtype(value: Any) -> str:
-    return _dtype("state_dtype", value, STATE_DTYPES)
+def state_dtype(name: str, value: Any) -> str:
+    return _dtype(name, value, STATE_DTYPES)
 
 
-def accumulation_dtype(value: Any) -> str:
-    return _dtype("accumulation_dtype", value, ACCUMULATION_DTYPES)
+def accumulation_dtype(name: str, value: Any) -> str:
+    return _dtype(name, value, ACCUMULATION_DTYPES)
 
 
-def weight_bits(value: Any) -> int:
-    if (bits := number("weight_bits", value)) not in WEIGHT_BITS:
-        raise ValueError(f"weight_bits must be 32, 24 or 16, but is {value!r}")
+def weight_bits(name: str, value: Any) -> int:
+    if (bits := number(name, value)) not in WEIGHT_BITS:
+        raise ValueError(f"{name} must be 32, 24 or 16, but is {value!r}")
     return int(bits)
 
 
@@ -99,7 +104,7 @@ def without_separators(text: str) -> str:
     return re.sub(r"[_\s]|,(?=\d{3}(?!\d))", "", text.lower())
 
 
-def byte_count(value: Any, name: str) -> int:
+def byte_count(name: str, value: Any) -> int:
     """Reads a number of bytes, or a size such as "20GiB" (2**30 each) or "20GB" (10**9 each).
 
     A bare "20G" is GiB, as it is to Slurm, Docker and `free`.
@@ -116,7 +121,33 @@ def byte_count(value: Any, name: str) -> int:
     return int(nbytes)
 
 
-PRECISION_KEYS = ("state_dtype", "weight_bits")
+def shortened(value: float, base: int = 1000, units: tuple[str, ...] = COUNT_SUFFIXES) -> str:
+    """Writes a count or a size with three digits, as in 8.03B."""
+    while value >= 999.5 and len(units) > 1:
+        value, units = value / base, units[1:]
+    return f"{value:{'.3g' if value < 999.5 else '.0f'}}{units[0]}"
+
+
+def positive_byte_count(name: str, value: Any) -> int:
+    if (nbytes := byte_count(name, value)) == 0:
+        raise ValueError(f"{name} must be at least one byte, but is {value!r}")
+    return nbytes
+
+
+def thread_count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if not ((count := number(name, value)).is_integer() and 1 <= count < 2**31):
+        raise ValueError(f"{name} must be a positive integer, but is {value!r}")
+    return int(count)
+
+
+def norm_limit(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if not (limit := number(name, value)) > 0.0:
+        raise ValueError(f"{name} must be positive, or None for no clipping, not {value!r}")
+    return limit
 
 
 class Precision(NamedTuple):
@@ -128,21 +159,24 @@ class Precision(NamedTuple):
     @staticmethod
     def of(group: Mapping[str, Any]) -> "Precision":
         keys = filter(group.__contains__, PRECISION_KEYS)
-        return Precision(**{key: _OPTIONAL[key](group[key]) for key in keys})
+        return Precision(**{key: GROUP_OPTIONS[key](key, group[key]) for key in keys})
 
 
+PRECISION_KEYS = tuple(Precision()._asdict())
 # Groups have these keys only where the user gave them, so that by default they are exactly torch's.
-_OPTIONAL: dict[str, Callable[[Any], Any]] = {
+GROUP_OPTIONS: dict[str, Callable[[str, Any], Any]] = {
     "state_dtype": state_dtype,
     "weight_bits": weight_bits,
     "seed": seed,
 }
-_DEFAULTS = {**Precision()._asdict(), "seed": 0}
 
 
-def unless_default(**options: Any) -> Group:
-    """Returns those of our own group options that a group has to hold."""
-    return {key: value for key, value in options.items() if _OPTIONAL[key](value) != _DEFAULTS[key]}
+def _with_plain_options(group: Group) -> Group:
+    readers = {**dict.fromkeys((*_FLAGS, *_REFUSED), flag), **GROUP_OPTIONS}
+    return {
+        **group,
+        **{key: read(key, group[key]) for key, read in readers.items() if key in group},
+    }
 
 
 def normalized(group: Group) -> Group:
@@ -151,9 +185,7 @@ def normalized(group: Group) -> Group:
         if flag(name, group.get(name)):
             raise ValueError(f"hostadam does not support {name}=True: {reason}")
     return {
-        **group,
-        **{name: flag(name, group[name]) for name in (*_FLAGS, *_REFUSED) if name in group},
-        **{name: read(group[name]) for name, read in _OPTIONAL.items() if name in group},
+        **_with_plain_options(group),
         "lr": _in_range("lr", "learning rate", group["lr"]),
         "eps": _in_range("eps", "epsilon value", group["eps"]),
         "weight_decay": _in_range("weight_decay", "weight_decay value", group["weight_decay"]),
@@ -164,40 +196,18 @@ def normalized(group: Group) -> Group:
     }
 
 
-def kernel_options(group: Group, group_index: int) -> _core.Options:
-    """Reads the group as it is now: schedulers rewrite it between steps."""
+def kernel_options(group: Group, group_index: int) -> tuple[_core.Options, bool]:
+    """Returns the group's options and its amsgrad as they are now, since schedulers rewrite them.
+
+    Only the binding reads a group. This gives it built-in values in place of any others.
+    """
     try:
-        beta1, beta2 = _pair(group["betas"])
-        options = _core.Options(
-            number("lr", group["lr"]),
-            number("betas[0]", beta1),
-            number("betas[1]", beta2),
-            number("eps", group["eps"]),
-            number("weight_decay", group["weight_decay"]),
-            flag("decoupled_weight_decay", group["decoupled_weight_decay"]),
-            flag("maximize", group["maximize"]),
-            flag("bias_correction", group.get("bias_correction", True)),
-            seed(group.get("seed", 0)),
-        )
-        options.validate()
+        if type(group) is not dict or (found := _core.read_group(group)) is None:
+            numbers = {key: number(key, group[key]) for key in ("lr", "eps", "weight_decay")}
+            betas = tuple(number(f"betas[{i}]", b) for i, b in enumerate(_pair(group["betas"])))
+            found = _core.read_group({**_with_plain_options(group), **numbers, "betas": betas})
+        if found is None:
+            raise ValueError(f"it lacks one of Adam's settings, and has only {list(group)}")
     except ValueError as error:
         raise ValueError(f"parameter group {group_index}: {error}") from None
-    return options
-
-
-def positive_integer(value: Any, name: str, below: int = 2**31) -> int | None:
-    if value is None:
-        return None
-    count = number(name, value)
-    if not (count.is_integer() and 1 <= count < below):
-        raise ValueError(f"{name} must be a positive integer, but is {value!r}")
-    return int(count)
-
-
-def norm_limit(value: Any) -> float | None:
-    if value is None:
-        return None
-    limit = number("max_grad_norm", value)
-    if not limit > 0.0:
-        raise ValueError(f"max_grad_norm must be positive, or None for no clipping, not {value!r}")
-    return limit
+    return found

@@ -19,7 +19,7 @@ struct Lot {
   std::vector<TensorUpdate> with(Action action, bool accumulate = false) {
     for (std::size_t i = 0; i < updates.size(); ++i) {
       updates[i].action = action;
-      updates[i].parked = {
+      updates[i].offloaded = {
           .data = arrays[i].data(), .accumulate = accumulate, .sum_of_squares = &sums[i]};
     }
     return updates;
@@ -43,7 +43,7 @@ TEST_F(PipelineTest, TheSumOfSquaresDoesNotDependOnThreadsDevicesOrNeighbours) {
     Lot lot(scene);
     Engine engine(config);
     for (const bool accumulate : {false, true}) {
-      const auto updates = lot.with(Action::Park, accumulate);
+      const auto updates = lot.with(Action::Offload, accumulate);
       engine.wait(singly ? submit_singly(engine, updates) : engine.submit(updates));
     }
     return lot.sums;
@@ -54,14 +54,14 @@ TEST_F(PipelineTest, TheSumOfSquaresDoesNotDependOnThreadsDevicesOrNeighbours) {
   EXPECT_EQ(sums({.background_threads = 1}, 0, true), expected);
 }
 
-TEST_F(PipelineTest, ParkedGradientsAddUpAndGiveThePlainStepsBits) {
+TEST_F(PipelineTest, OffloadedGradientsAddUpAndGiveThePlainStepsBits) {
   Scene scene(mixed_counts(), everywhere());
   Lot lot(scene);
   configure_simulation(kLateCopies);
   Engine engine({.slot_bytes = kSmallSlot});
   for (int step = 0; step < 2; ++step) {
-    submit_singly(engine, lot.with(Action::Park));
-    submit_singly(engine, lot.with(Action::Park, true));
+    submit_singly(engine, lot.with(Action::Offload));
+    submit_singly(engine, lot.with(Action::Offload, true));
     engine.submit(lot.with(Action::Update), 0.5);
   }
   engine.wait(6 * lot.updates.size());
@@ -74,21 +74,6 @@ TEST_F(PipelineTest, ParkedGradientsAddUpAndGiveThePlainStepsBits) {
     }
     EXPECT_NEAR(lot.sums[i], expected, expected * 1e-11) << i;
   }
-}
-
-TEST_F(PipelineTest, AnEarlyUpdateWritesNoWeightUntilItIsDelivered) {
-  Scene scene(mixed_counts(), everywhere());
-  Lot lot(scene);
-  configure_simulation(kLateCopies);
-  Engine engine({.slot_bytes = kSmallSlot});
-  engine.wait(submit_singly(engine, lot.with(Action::UpdateEarly)));
-  for (std::size_t i = 0; i < scene.samples.size(); ++i) {
-    const auto now =
-        scene.weights.contains(i) ? scene.weights.at(i).read() : scene.samples[i].weight;
-    EXPECT_EQ(now, scene.before[i].weight) << i;
-  }
-  engine.wait(engine.submit(lot.with(Action::Deliver)));
-  scene.expect_bits_after(1);
 }
 
 TEST_F(PipelineTest, EachTicketVouchesForItsTensorToAnyThread) {
@@ -122,12 +107,12 @@ TEST_F(PipelineTest, APlainStepAndTheDestructorFinishWhatWasSubmitted) {
   scene.expect_bits_after(4);
 }
 
-TEST_F(SimulatedPipeline, AParkedStepMovesEachByteOnce) {
+TEST_F(SimulatedPipeline, AnOffloadedStepMovesEachByteOnce) {
   Scene scene({5000}, {0});
   Lot lot(scene);
   Engine engine;
   configure_simulation({});
-  engine.submit(lot.with(Action::Park));
+  engine.submit(lot.with(Action::Offload));
   engine.wait(engine.submit(lot.with(Action::Update)));
   EXPECT_EQ(counts().downloaded_bytes, 5000 * (4 + element_bytes(scene.before[0].format.grad)));
   EXPECT_EQ(counts().uploaded_bytes, 5000 * 4);
@@ -144,7 +129,7 @@ TEST_F(SimulatedPipeline, AFailureOfAnyCallInTheBackgroundIsThrownOnce) {
     DRIVER(simulation_fail)(nullptr, nth, CUDA_ERROR_ILLEGAL_ADDRESS);
     Ticket last = 0;
     try {
-      last = engine.submit(lot.with(Action::Park));
+      last = engine.submit(lot.with(Action::Offload));
       engine.wait(last);
       last = engine.submit(lot.with(Action::Update));
       engine.wait(last);
@@ -158,7 +143,7 @@ TEST_F(SimulatedPipeline, AFailureOfAnyCallInTheBackgroundIsThrownOnce) {
       ++thrown;
       EXPECT_EQ(engine.finished(), last);
       EXPECT_EQ(counts().queued_operations, 0);
-      engine.wait(engine.submit(lot.with(Action::Park)));
+      engine.wait(engine.submit(lot.with(Action::Offload)));
     }
   }
   EXPECT_GT(thrown, 40);

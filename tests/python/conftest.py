@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from hostadam._overlap import guard
+from hostadam._weights.guard import GUARD
 
 settings.register_profile(
     "seeded",
@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 def _seed():
     torch.manual_seed(0)
     yield
-    guard.disarm_all()
+    GUARD.wait_and_rest()
 
 
 @pytest.fixture

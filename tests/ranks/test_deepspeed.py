@@ -13,8 +13,8 @@ import hostadam
 import reward_model
 import toys
 from engines import STAGES, TOLERANCE, config, logged, start, train
-from hostadam._cli import sizing
 from hostadam._frameworks.deepspeed import engine as takeover_engine
+from hostadam._placement import cost
 from toys import PARAMETERS, assert_near, assert_same
 
 pytestmark = pytest.mark.usefixtures("deepspeed_engines")
@@ -103,6 +103,9 @@ def test_the_json_comes_before_the_options_and_bad_options_are_refused():
     for name in ("state_dtype", "seed", "num_threads", "overlap"):
         with pytest.raises(ValueError, match=name):
             hostadam.deepspeed.enable(**{name: "many"})
+    for name, value in {"state_dtype": "INT8", "max_grad_norm": 1, "weight_bits": 24}.items():
+        with pytest.raises(ValueError, match="DeepSpeed"):
+            hostadam.deepspeed.enable(**{name: value})
 
 
 def test_what_is_refused_at_the_start_is_refused_later_too():
@@ -267,7 +270,7 @@ def test_the_plan_counts_deepspeeds_host_buffers(stage, micro_batches):
     train(engine, range(2 * micro_batches))
     total = torch.tensor(engines.host_bytes(engine.optimizer)).cuda()
     dist.all_reduce(total)
-    planned = PARAMETERS * sizing.deepspeed_buffers(stage, torch.bfloat16, micro_batches > 1)
+    planned = PARAMETERS * cost.deepspeed_buffers(stage, torch.bfloat16, micro_batches > 1)
     assert planned == pytest.approx(total.item(), rel=0.05)
 
 

@@ -18,6 +18,12 @@ def with_budget(name, budget, dtype=torch.float32, **extras):
     return module, hostadam.AdamW(module.parameters(), gpu_state_bytes=budget, **SETTINGS, **extras)
 
 
+def load(run, folder):
+    saved = dict(zip("mo", get_state_dict(*run), strict=True))
+    dcp.load(saved, checkpoint_id=folder)
+    set_state_dict(*run, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+
+
 @pytest.mark.parametrize("name", ["ddp", "fsdp2"])
 @pytest.mark.parametrize("overlap", [False, True])
 def test_the_run_follows_one_without_a_budget(name, overlap):
@@ -31,15 +37,25 @@ def test_the_run_follows_one_without_a_budget(name, overlap):
 @pytest.mark.parametrize("budgets", [(BUDGET, BUDGET), (BUDGET, 0), (0, BUDGET)])
 @pytest.mark.parametrize("extras", [{}, {"state_dtype": "int8", "weight_bits": 24}])
 def test_a_distributed_checkpoint_loads_under_another_budget(folder, budgets, extras):
-    first, second = (with_budget("fsdp2", b, torch.bfloat16, **extras) for b in budgets)
+    first = with_budget("fsdp2", budgets[0], torch.bfloat16, **extras)
     toys.train(*first, range(3), torch.bfloat16)
     dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=folder)
-    saved = dict(zip("mo", get_state_dict(*second), strict=True))
-    dcp.load(saved, checkpoint_id=folder)
-    set_state_dict(*second, model_state_dict=saved["m"], optim_state_dict=saved["o"])
-    losses = [toys.train(*run, range(3, 6), torch.bfloat16) for run in (first, second)]
-    toys.assert_near(*losses, 0 if budgets[0] == budgets[1] and not extras else 0.02)
+    expected = toys.train(*first, range(3, 6), torch.bfloat16)
+    del first
+    second = with_budget("fsdp2", budgets[1], torch.bfloat16, **extras)
+    load(second, folder)
+    losses = toys.train(*second, range(3, 6), torch.bfloat16)
+    toys.assert_near(expected, losses, 0 if budgets[0] == budgets[1] and not extras else 0.02)
     assert (second[1].stats()["gpu_state_bytes"] > 0) == bool(budgets[1])
+
+
+def test_a_distributed_checkpoint_loads_after_another_optimizer_has_taken_the_budget(folder):
+    first, second = (with_budget("fsdp2", BUDGET) for _ in range(2))
+    toys.train(*first, range(3))
+    dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=folder)
+    load(second, folder)
+    toys.assert_near(*(toys.train(*run, range(3, 6)) for run in (first, second)))
+    assert second[1].stats()["gpu_state_bytes"] < first[1].stats()["gpu_state_bytes"]
 
 
 def test_fsdp1_refuses_it():

@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 import hostadam
 import late_layers
 import toys
-from hostadam._overlap import gradient_operators
+from hostadam._gradients import offloaded_gradient
+from hostadam._optim import attach
 from hostadam._torch import shards
 from test_torch_parallel import DTYPES, LIMIT, SETTINGS, WRAPPERS, start
 from toys import assert_same
@@ -19,16 +20,15 @@ from toys import assert_same
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "fsdp2-offload", "fsdp2-replicas"])
-@pytest.mark.parametrize("early", [False, True])
-def test_overlap_acts_on_reduced_gradients(name, dtype, early):
+@pytest.mark.parametrize("waits", [False, True])
+def test_overlap_acts_on_reduced_gradients(name, dtype, waits):
     # Accumulation in bf16 rounds, where overlap sums in fp32.
     micro_batches = 2 if dtype == torch.float32 else 1
 
     def run(overlaps):
         module, optimizer = start(name, dtype)
-        optimizer.max_grad_norm = None if early else LIMIT
         if overlaps:
-            optimizer.overlap(module, micro_batches=micro_batches if early else None)
+            attach.configure(optimizer, {"overlap": not waits, "offload_gradients": True})
         losses = []
         for step in range(5):
             for part in range(micro_batches):
@@ -38,15 +38,9 @@ def test_overlap_acts_on_reduced_gradients(name, dtype, early):
             module.zero_grad(set_to_none=step != 2)
         offloaded = optimizer.stats()["host_bytes"]["gradients"]
         assert (offloaded > 0) == (overlaps and name != "ddp")
-        if overlaps:
-            assert optimizer.stats()["overlap"]["early_updates"] == 4 * len(optimizer.state) * early
         return [*losses, *toys.moments(optimizer)]
 
-    if name == "ddp" and early:
-        with pytest.raises(ValueError, match="as under DDP"):
-            run(True)
-    else:
-        assert_same(run(True), run(False))
+    assert_same(run(True), run(False))
 
 
 @pytest.mark.parametrize("static_graph", [False, True])
@@ -88,7 +82,7 @@ def test_fsdp1_refuses_the_method_and_overrules_the_option(caplog):
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "fsdp2-replicas", "by hand"])
 def test_an_unchanged_loop_with_the_option_alone(monkeypatch, name):
     if name != "by hand":
-        monkeypatch.setattr(gradient_operators, "_run_on_copies", None)
+        monkeypatch.setattr(offloaded_gradient, "_run_on_copies", None)
 
     def run(overlaps):
         module = toys.model().to(toys.DEVICE) if name == "by hand" else start(name)[0]
@@ -139,3 +133,19 @@ def test_the_forward_waits_layer_by_layer(simulator, name):
         optimizer.step()
         optimizer.zero_grad()
     watch.assert_a_forward_ran_beside_the_update()
+
+
+def test_ddp_is_found_whether_it_comes_before_or_after_the_optimizer():
+    def run(offloads, wraps_first):
+        gc.collect()
+        hostadam.disable()
+        module = toys.model()
+        wrapped = DistributedDataParallel(module) if wraps_first else None
+        optimizer = hostadam.AdamW(module.parameters(), **SETTINGS, offload_gradients=offloads)
+        wrapped = wrapped or DistributedDataParallel(module)
+        losses = toys.train(wrapped, optimizer, range(dist.get_rank(), dist.get_rank() + 3))
+        assert optimizer.stats()["host_bytes"]["gradients"] == 0
+        return losses
+
+    for wraps_first in (True, False):
+        assert_same(run(True, wraps_first), run(False, wraps_first))

@@ -127,6 +127,15 @@ def test_a_full_state_dict_converts_on_loading(old, new, saves_shards, loads_sha
     torch.testing.assert_close(remainders(target), remainders(source), rtol=0, atol=error)
 
 
+def test_converting_under_the_takeover_logs_nothing(caplog):
+    source, target = start_wide(), start_wide(**SMALL)
+    train(source, range(1))
+    hostadam.enable(state_dtype="int8")
+    restore(target, *gathered(source), FULL)
+    assert_near(decoded(target), decoded(source), 2**-4)
+    assert [record.message for record in caplog.records if record.name == "hostadam"] == []
+
+
 def test_save_a_distributed_checkpoint(shared):
     module, optimizer = start("fsdp2", torch.bfloat16)
     optimizer.max_grad_norm = None

@@ -13,16 +13,20 @@ from typing import NamedTuple
 import torch
 
 from hostadam import _core
+from hostadam._features import Feature
 from hostadam._frameworks import table, takeover
 from hostadam._frameworks.deepspeed import releases
 from hostadam._host import cores, memory, system
 from hostadam._optim.adam import AdamW
-from hostadam._state import schema
+from hostadam._options import Precision
+from hostadam._placement import cost
 
 _TIMED_ELEMENTS = 1 << 25
 
 
 class Finding(NamedTuple):
+    """One line of the report, and any advice that follows from it."""
+
     topic: str
     found: str
     advice: str = ""
@@ -60,7 +64,7 @@ def _processor() -> Iterator[Finding]:
 def _memory() -> Iterator[Finding]:
     for room in memory.rooms():
         found = f"{memory.gib(room.free_bytes)} free under {room.limit}"
-        params = room.free_bytes / schema.bytes_per_element("float32", torch.bfloat16)
+        params = room.free_bytes / cost.state_bytes(torch.bfloat16, Precision())
         yield Finding("memory", f"{found}: float32 state for {params / 1e9:.1f}B bf16 parameters")
     setting = "/sys/kernel/mm/transparent_hugepage/enabled"
     mode = "".join(re.findall(r"\[(\w+)\]", system.read(setting))) or "not offered"
@@ -97,7 +101,7 @@ def _software() -> Iterator[Finding]:
 
 def _patches() -> Iterator[Finding]:
     """Imports each framework that is installed, to see whether its patches apply."""
-    table.apply_all()
+    table.switch(set(Feature))
     for patch in table.PATCHES:
         if importlib.util.find_spec(patch.module.partition(".")[0]) is None:
             continue

@@ -1,38 +1,13 @@
-"""What a plan needs to know of a model. No weights are read."""
+"""Reads the shape of a Hugging Face model, and none of its weights."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hostadam._placement.job import Model
 from hostadam._torch import layouts
-
-_USUAL_VOCABULARY = 128_000
-_MATRICES_IN_A_LAYER = 7
-
-
-class Model:
-    """`tensors` has the number of elements in each, in the order of the forward.
-
-    The largest is usually the embedding. If it `is_tied`, backward holds two gradients for it.
-    """
-
-    def __init__(self, tensors: list[int], dtype: str, is_tied: bool = False) -> None:
-        self.tensors, self.dtype, self.is_tied = tensors, dtype, is_tied
-        self.torch_dtype: torch.dtype = getattr(torch, dtype)
-        self.params, self.largest = sum(tensors), max(tensors)
-        self.next_largest = max((size for size in tensors if size < self.largest), default=0)
-
-
-def of_size(params: int, dtype: str) -> Model:
-    """Assumes a language model with 12 * width**2 parameters in each of width / 128 layers."""
-    width = (params * 128 / 12) ** (1 / 3)
-    embedding = math.ceil(min(_USUAL_VOCABULARY * width, params / 3))
-    count = math.ceil(_MATRICES_IN_A_LAYER * width / 128)
-    matrices = [(params - embedding + i) // count for i in range(count)]
-    return Model([embedding, *matrices], dtype)
 
 
 def _read_config(name: str) -> dict[str, Any]:
@@ -97,4 +72,7 @@ def read(name: str, dtype: str | None) -> Model:
         ) from None
     largest = max(module.parameters(), key=torch.numel)
     uses = sum(param is largest for _, param in module.named_parameters(remove_duplicate=False))
-    return Model(list(map(torch.numel, module.parameters())), dtype, uses > 1)
+    text = module.config.get_text_config()
+    sizes = [getattr(text, name, None) for name in ("hidden_size", "num_hidden_layers")]
+    width, layers = (size if isinstance(size, int) else None for size in sizes)
+    return Model(list(map(torch.numel, module.parameters())), dtype, uses > 1, width, layers)

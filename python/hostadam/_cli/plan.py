@@ -1,9 +1,10 @@
-"""Finds the most exact options with which a job fits its machine, and prints the command.
+"""Finds the most exact and then fastest options that fit a job, and prints the command.
 
 It assumes one machine, one rank per GPU and that every parameter is trained.
 """
 
 import argparse
+import dataclasses
 import json
 import math
 import textwrap
@@ -11,10 +12,15 @@ from typing import Any
 
 import torch
 
-from hostadam._cli import models, quantities, search, sizing
-from hostadam._cli.quantities import GIB, gib
-from hostadam._cli.sizing import Choice, Cost, Job
+from hostadam import _options
+from hostadam._cli import models, quantities, run
+from hostadam._cli.quantities import gib
+from hostadam._config import Config
 from hostadam._host import memory
+from hostadam._host.memory import GIB
+from hostadam._placement import cost, search
+from hostadam._placement.cost import Cost
+from hostadam._placement.job import SHARDINGS, Job, Machine, Model
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _ALIASES = {
@@ -57,33 +63,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host-memory", type=size, help="default: what is free here")
     add("--activations", type=size, help="to keep free on each GPU; default: a quarter of it")
     add("--host-headroom", type=size, help="default: a copy of the weights, and 2 GiB a rank")
-    add("--sharding", type=_choice, choices=sizing.SHARDINGS, help="default: ddp or fsdp (FSDP2)")
-    add("--accumulate", action=either, default=True, help="several micro-batches a step")
+    add("--sharding", type=_choice, choices=SHARDINGS, help="default: ddp or fsdp (FSDP2)")
+    usual, count, shown = Job(Model([1], "float32")), quantities.count, "default: %(default)s"
+    add("--tokens", type=count, default=usual.tokens, help=f"in a micro-batch; {shown}")
+    add("--micro-batches", type=count, default=usual.micro_batches, help=f"in a step; {shown}")
     add("--overlap", action=either, help="default: whichever is better")
-    add("--host-bandwidth", type=quantities.rate, default="60GB/s", help="default: %(default)s")
-    add("--link-bandwidth", type=quantities.rate, default="25GB/s", help="default: %(default)s")
+    for name in ("host", "link", "gpu"):
+        default = f"{getattr(usual.machine, f'{name}_bandwidth') / 1e9:g}GB/s"
+        add(f"--{name}-bandwidth", type=quantities.rate, default=default, help=shown)
+    flops = f"{usual.machine.gpu_flops / 1e12:g}"
+    add("--gpu-tflops", type=quantities.teraflops, default=flops, help=f"achieved; {shown}")
     add("--json", action="store_true")
 
 
-def _flags(choice: Choice) -> str:
-    values = {**choice._asdict(), "gpu_state_bytes": f"{choice.gpu_state_bytes // GIB}GiB"}
-    return " ".join(
-        f"--{name.replace('_', '-')} {value}".removesuffix(" True")
-        for name, value in values.items()
-        if name != "sharding" and getattr(choice, name) != getattr(Choice(), name)
-    )
+def _flags(config: Config) -> str:
+    values = config.changes()
+    if config.gpu_state_bytes:
+        values["gpu_state_bytes"] = f"{config.gpu_state_bytes // GIB}GiB"
+    # The flags that say when things happen come before those that say how they are stored.
+    names = sorted(values, key=lambda name: name not in ("overlap", "offload_gradients"))
+    words = (f"{run.flag_for(name)} {values[name]}" for name in names)
+    return " ".join(word.removesuffix(" True").replace(" False", " false") for word in words)
 
 
-def _peers(job: Job, sharding: str, room: search.Room) -> dict[str, Cost]:
-    stage = sizing.zero_stage(sharding) or (3 if sharding == "fsdp" else 2)
+def _peers(job: Job, room: search.Room) -> dict[str, Cost]:
+    stage = job.zero_stage or (3 if job.sharding == "fsdp" else 2)
     return {
-        "fused AdamW on the GPU, fp32 precision": sizing.on_the_gpu(job, sharding),
-        "paged_adamw_8bit, no fp32 weights": sizing.paged_8bit(job, room.gpu_bytes),
-        f"ZeRO-Offload, stage {stage}": sizing.zero_offload(job, f"zero{stage}"),
+        "fused AdamW on the GPU, fp32 precision": cost.on_the_gpu(job),
+        "paged_adamw_8bit, no fp32 weights": cost.paged_8bit(job, room.gpu_bytes),
+        f"ZeRO-Offload, stage {stage}": cost.zero_offload(job._replace(sharding=f"zero{stage}")),
     }
 
 
-def _notes(job: Job, best: Choice | None, needs_offload: bool) -> list[str]:
+def _notes(job: Job, best: Config | None, needs_offload: bool) -> list[str]:
     notes = [] if needs_offload else ["Fused AdamW fits on the GPU too, so offload is optional."]
     if best is not None and best.weight_bits == 16:
         notes.append(_16_BIT_WEIGHTS)
@@ -96,10 +108,12 @@ def _notes(job: Job, best: Choice | None, needs_offload: bool) -> list[str]:
 
 def plan(args: argparse.Namespace) -> dict[str, Any]:
     if args.params:
-        model = models.of_size(args.params, args.dtype or "bfloat16")
+        model = Model.of_size(args.params, args.dtype or "bfloat16")
     else:
         model = models.read(args.model, args.dtype)
-    job = Job(model, args.gpus, args.accumulate, args.host_bandwidth, args.link_bandwidth)
+    rates = args.host_bandwidth, args.link_bandwidth, args.gpu_bandwidth, args.gpu_tflops
+    machine = Machine(args.gpus, *rates)
+    job = Job(model, machine, tokens=args.tokens, micro_batches=args.micro_batches)
     gpu_memory, host_memory = args.gpu_memory, args.host_memory
     if gpu_memory is None and torch.cuda.is_available():
         gpu_memory = torch.cuda.get_device_properties(0).total_memory
@@ -108,39 +122,44 @@ def plan(args: argparse.Namespace) -> dict[str, Any]:
     activations = (gpu_memory or 0) // 4 if args.activations is None else args.activations
     host_headroom = args.host_headroom
     if host_headroom is None:
-        host_headroom = job.width * model.params + job.gpus * _PROCESS_BYTES
+        host_headroom = job.width * model.params + machine.gpus * _PROCESS_BYTES
     usable = math.inf if gpu_memory is None else gpu_memory - _CONTEXT_BYTES
     room = search.Room(usable - activations, max(host_memory - host_headroom, 0))
 
-    def row(name: str, cost: Cost, **more: Any) -> dict[str, Any]:
-        short = room.short_of(cost)
-        left = None if gpu_memory is None else max(usable - cost.gpu_bytes, 0)
+    def row(name: str, price: Cost, **more: Any) -> dict[str, Any]:
+        short = room.short_of(price)
+        left = None if gpu_memory is None else max(usable - price.gpu_bytes, 0)
         verdict = {"activation_bytes": left, "fits": not short, "short_of": short}
-        return {"name": name, **more, **cost._asdict(), **verdict}
+        speed = machine.gpus * job.tokens * job.micro_batches / price.step_seconds
+        return {"name": name, **more, **price._asdict(), "tokens_per_second": speed, **verdict}
 
-    shardings = [args.sharding] if args.sharding else ["ddp", "fsdp"][: min(job.gpus, 2)]
+    shardings = [args.sharding] if args.sharding else ["ddp", "fsdp"][: min(machine.gpus, 2)]
     overlaps = [True, False] if args.overlap is None else [args.overlap]
-    shown = search.alternatives(search.ranked(job, room, shardings, overlaps), room)
-    best = next((choice for choice, cost in shown if not room.short_of(cost)), None)
-    prefixes = {name: f"{name}: " * (len(shardings) > 1) for name in shardings}
+    jobs = [job._replace(sharding=name) for name in shardings]
+    shown = search.alternatives(search.ranked(jobs, room, overlaps), room)
+    best = next((one.config for one in shown if not room.short_of(one.cost)), None)
     options = [
-        row(prefixes[choice.sharding] + (_flags(choice) or "no flags"), cost, **choice._asdict())
-        for choice, cost in shown
+        row(
+            f"{sharding}: " * (len(shardings) > 1) + (_flags(config) or "no flags"),
+            price,
+            sharding=sharding,
+            **{**dataclasses.asdict(config), "offload_gradients": config.offloads_gradients},
+        )
+        for sharding, config, price in shown
     ]
-    peers = [row(*peer) for peer in _peers(job, shown[0].choice.sharding, room).items()]
+    peers = [row(*peer) for peer in _peers(job._replace(sharding=shown[0].sharding), room).items()]
     return {
         "params": model.params,
         "dtype": model.dtype,
         "largest_tensor": model.largest,
         "is_tied": model.is_tied,
-        "gpus": job.gpus,
-        "accumulates": job.accumulates,
+        **machine._asdict(),
+        "tokens": job.tokens,
+        "micro_batches": job.micro_batches,
         "gpu_memory": gpu_memory,
         "host_memory": host_memory,
         "gpu_headroom": gpu_memory and activations + _CONTEXT_BYTES,
         "host_headroom": host_headroom,
-        "host_bandwidth": job.host_bandwidth,
-        "link_bandwidth": job.link_bandwidth,
         "command": best and " ".join(["hostadam run", *_flags(best).split(), "-- COMMAND"]),
         "best": next((option for option in options if option["fits"]), None),
         "options": options,
@@ -163,16 +182,19 @@ def _print_answer(result: dict[str, Any]) -> None:
         return
     is_plain = (best["sharding"], result["gpus"]) == ("ddp", 1)
     sharded = "" if is_plain else f", for a job with {_SHARDED_BY[best['sharding']]}"
-    print(f"The most exact configuration that fits{sharded}:\n\n    {result['command']}\n")
+    print(f"The best configuration that fits{sharded}:\n\n    {result['command']}\n")
     left = best["activation_bytes"]
     _print_paragraph(
         f"It takes {gib(best['host_bytes'])} GiB of host memory and {gib(best['gpu_bytes'])} GiB "
-        "of each GPU" + ("." if left is None else f", and leaves {gib(left)} GiB for activations.")
+        "of each GPU"
+        + ("." if left is None else f", and leaves {gib(left)} GiB for activations.")
+        + f" A step takes about {best['step_seconds']:.1f} s, which is "
+        f"{best['tokens_per_second']:,.0f} tokens a second."
     )
 
 
 def _print_table(result: dict[str, Any]) -> None:
-    lines = [("GPU GiB", "left", "host GiB", "update s", "fits", "")]
+    lines = [("GPU GiB", "left", "host GiB", "step s", "fits", "")]
     for option in (*result["options"], *result["peers"]):
         left = option["activation_bytes"]
         sizes = (
@@ -182,7 +204,7 @@ def _print_table(result: dict[str, Any]) -> None:
         )
         verdict = "yes" if option["fits"] else f"no: {', '.join(option['short_of'])}"
         verdict += ", chosen" * (option is result["best"])
-        lines.append((*sizes, f"{option['update_seconds']:.2f}", verdict, option["name"]))
+        lines.append((*sizes, f"{option['step_seconds']:.2f}", verdict, option["name"]))
     for *figures, verdict, name in lines:
         print(*(figure.rjust(8) for figure in figures), "", f"{verdict:14}{name}".rstrip())
     print()
@@ -195,8 +217,9 @@ def main(args: argparse.Namespace) -> None:
         return
     card = "any size" if result["gpu_memory"] is None else f"{gib(result['gpu_memory'])} GiB"
     _print_paragraph(
-        f"{quantities.short_count(result['params'])} {result['dtype']} parameters, "
-        f"{'with' if result['accumulates'] else 'without'} gradient accumulation, on "
+        f"{_options.shortened(result['params'])} {result['dtype']} parameters, "
+        f"with {result['micro_batches']} x {result['tokens']:,} tokens a step on "
+        f"{'each of ' * (result['gpus'] > 1)}"
         f"{result['gpus']} GPU{'s' * (result['gpus'] > 1)} of {card} and "
         f"{gib(result['host_memory'])} GiB of host memory."
     )
@@ -210,8 +233,9 @@ def main(args: argparse.Namespace) -> None:
         )
     _print_paragraph(
         f"On the host, {gib(result['host_headroom'])} GiB stay free for the processes and for "
-        f"saving the model. {on_gpus} Times are estimates for "
+        f"saving the model. {on_gpus} Times are estimates of a whole step with "
+        f"gradient checkpointing, for {result['gpu_flops'] / 1e12:g} TFLOPS, "
         f"{result['host_bandwidth'] / 1e9:g} GB/s of RAM and {result['link_bandwidth'] / 1e9:g} "
-        "GB/s a link; overlap hides the update behind the next forward."
+        "GB/s a link. They leave out the communication between GPUs."
     )
     print("\n\n".join(textwrap.fill(note, 100) for note in result["notes"]))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from hostadam import _features
+from hostadam._features import Feature
 from hostadam._optim import attach
 from hostadam._optim.adam import Adam, AdamW
 from hostadam._optim.deepspeed_classes import DeepSpeedCPUAdam, FusedAdam
@@ -31,6 +33,8 @@ def overridden_in_bitsandbytes(optimizer: Any) -> str | None:
 
 
 def _bitsandbytes_obstacle(optimizer: Any) -> str | None:
+    if Feature.BITSANDBYTES in _features.unavailable:
+        return "hostadam cannot watch this release's GlobalOptimManager"
     if optimizer.optimizer_name != "adam":
         return f"its update rule is {optimizer.optimizer_name}"
     for name, plain in _PLAIN_UPDATE.items():

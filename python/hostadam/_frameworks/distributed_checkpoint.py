@@ -4,15 +4,14 @@ Collectives run on the GPU, and torch leaves each result there until it has the 
 each one returns to the host before the next begins.
 """
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from hostadam._frameworks import table
-from hostadam._frameworks.patching import Function, wrapped
+from hostadam._frameworks import table, takeover
+from hostadam._frameworks.patching import Function
 from hostadam._optim import attach
 from hostadam._optim.adam import Adam
 from hostadam._optim.attach import ours
@@ -22,6 +21,10 @@ from hostadam._state.schema import State
 from hostadam._torch import shards
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
+_GATHER, _DISTRIBUTE, _GET = (
+    table.uses(_MODULE, name, "to keep our state on the host during one save or load")
+    for name in ("_gather_state_dict", "_distribute_state_dict", "_get_optim_state_dict")
+)
 
 
 def _is_sharded_on_the_host(value: Any) -> bool:
@@ -57,7 +60,8 @@ def _in_format(entry: State, param: Tensor, precision: Precision) -> State:
     if not keys.issuperset(entry.keys() & set(schema.KEYS)):
         # The pages of this weight are never touched.
         whole = torch.empty(param.shape, dtype=param.dtype, device="cpu")
-        converter = Adam([whole], **precision._asdict())
+        with takeover.suspended():
+            converter = Adam([whole], **precision._asdict())
         converter.load_state_dict({**converter.state_dict(), "state": {0: entry}})
         entry = converter.state_dict()["state"][0]
     return {
@@ -80,16 +84,16 @@ def _converted(state: dict[Any, Any], optimizer: Adam, names: dict[Any, Any]) ->
     return state
 
 
-def _own_on_the_host(get: Function, model: Any, optimizers: Any, info: Any) -> Any:
+def _own_on_the_host(get: Function, model: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
     """A full state dict is copied over this one, which torch demands to be on a single device."""
-    own = get(model, optimizers, info)
+    own = get(model, optimizers, *args, **kwargs)
     return tree_map_only(Tensor, Tensor.cpu, own) if any(map(ours, optimizers)) else own
 
 
 @table.wraps(_MODULE, "_init_optim_state", "to create the state without gradients on the GPU")
-def without_gradients(initialize: Function, optim: Any) -> None:
+def without_gradients(initialize: Function, optim: Any, *args: Any, **kwargs: Any) -> None:
     if (optimizer := ours(optim)) is None:
-        initialize(optim)
+        initialize(optim, *args, **kwargs)
     else:
         attach.create_state(optimizer)
 
@@ -98,19 +102,23 @@ def without_gradients(initialize: Function, optim: Any) -> None:
 def on_the_host(convert: Function, model: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(map(ours, optimizers)):
         return convert(model, optimizers, *args, **kwargs)
-    module = sys.modules[_MODULE]
-    with (
-        wrapped(module, "_gather_state_dict", gather_on_the_host),
-        wrapped(module, "_distribute_state_dict", _distribute_on_the_host),
-    ):
+    with _GATHER.wrapped(gather_on_the_host), _DISTRIBUTE.wrapped(_distribute_on_the_host):
         return convert(model, optimizers, *args, **kwargs)
 
 
 @table.wraps(_MODULE, "_load_optim_state_dict", "to convert and scatter the state on the host")
-def load(original: Function, model: Any, optimizers: Any, state_dict: Any, info: Any) -> None:
+def load(
+    original: Function,
+    model: Any,
+    optimizers: Any,
+    state_dict: Any,
+    info: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
     if info.full_state_dict and not info.fsdp_modules and "state" in (state_dict or {}):
         for optimizer in filter(None, map(ours, optimizers)):
             state = _converted(state_dict["state"], optimizer, info.fqn_param_mapping)
             state_dict = {**state_dict, "state": state}
-    with wrapped(sys.modules[_MODULE], "_get_optim_state_dict", _own_on_the_host):
-        on_the_host(original, model, optimizers, state_dict, info)
+    with _GET.wrapped(_own_on_the_host):
+        on_the_host(original, model, optimizers, state_dict, info, *args, **kwargs)

@@ -16,14 +16,21 @@ from torch import Tensor
 
 from hostadam._frameworks import table
 from hostadam._frameworks.distributed_checkpoint import gather_on_the_host
-from hostadam._frameworks.patching import Function, around, replaced, wrapped
+from hostadam._frameworks.patching import Function, around, replaced
 from hostadam._optim import attach
 from hostadam._optim.attach import ours
 from hostadam._torch import shards
 
 _FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _CONVERSIONS = "torch.distributed.fsdp._optim_utils"
-_PIECE_NUMEL = 1 << 23
+_SLICE_NUMEL = 1 << 23
+_DIST, _CHUNK, _CHUNK_DTENSOR, _BROADCAST, _GATHER = (
+    table.uses(_CONVERSIONS, name, "to keep our state on the host during one save or load")
+    for name in (
+        *("dist", "_ext_chunk_tensor", "_ext_chunk_dtensor"),
+        *("_broadcast_state", "_gather_state_dict"),
+    )
+)
 
 
 def _returning_to_the_host(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -31,18 +38,18 @@ def _returning_to_the_host(function: Function, *args: Any, **kwargs: Any) -> Any
     return result.cpu() if isinstance(result, Tensor) else result
 
 
-def _all_gather_in_pieces(
-    buffer: Tensor, all_gather: Function, whole: Tensor, shard: Tensor, group: Any
+def _all_gather_in_slices(
+    buffer: Tensor, all_gather: Function, whole: Tensor, shard: Tensor, group: Any, **more: Any
 ) -> None:
     """Gathers host tensors through `buffer`, since NCCL takes only GPU tensors."""
     # FSDP1 reuses `whole` for the next moment, and counts on `.cpu()` to have copied the last.
     whole.data = torch.empty_like(whole)
     ranks, buffer = dist.get_world_size(group), buffer.view(whole.dtype)
     length = buffer.numel() // ranks
-    pieces = zip(shard.split(length), whole.view(ranks, -1).split(length, dim=1), strict=True)
-    for mine, everyones in pieces:
+    slices = zip(shard.split(length), whole.view(ranks, -1).split(length, dim=1), strict=True)
+    for mine, everyones in slices:
         rows = buffer[: everyones.numel()].view_as(everyones)
-        all_gather(rows.view(-1), rows[dist.get_rank(group)].copy_(mine), group=group)
+        all_gather(rows.view(-1), rows[dist.get_rank(group)].copy_(mine), group=group, **more)
         everyones.copy_(rows)
 
 
@@ -53,16 +60,16 @@ def _own_storage(value: Any) -> Any:
 
 
 def _save_on_the_host(save: Function, units: list[Any], arguments: dict[str, Any]) -> Any:
-    device, conversions = units[0].compute_device, sys.modules[_CONVERSIONS]
+    device = units[0].compute_device
     flat_params = (unit._flat_param for unit in units if unit._flat_param is not None)
     largest = max((numel for flat in flat_params for numel in flat._numels), default=0)
-    piece_numel = max(min(largest, _PIECE_NUMEL), dist.get_world_size())
-    buffer = torch.empty(piece_numel, dtype=torch.float32, device=device)
+    slice_numel = max(min(largest, _SLICE_NUMEL), dist.get_world_size())
+    buffer = torch.empty(slice_numel, dtype=torch.float32, device=device)
     # This is a copy of torch.distributed, so that only the conversions see the change. Which of
     # the two names they call depends on the version of torch.
     collectives = SimpleNamespace(**vars(dist))
-    for name in ("all_gather_into_tensor", "all_gather_single"):
-        around(collectives, name)(functools.partial(_all_gather_in_pieces, buffer))
+    for name in vars(dist).keys() & {"all_gather_into_tensor", "all_gather_single"}:
+        around(collectives, name, functools.partial(_all_gather_in_slices, buffer))
 
     def take_this_ranks_chunk(chunk: Function, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         """A sharded tensor can be built only on its group's device."""
@@ -73,11 +80,11 @@ def _save_on_the_host(save: Function, units: list[Any], arguments: dict[str, Any
     for unit in units:
         unit.check_is_root()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(replaced(conversions, "dist", collectives))
+        stack.enter_context(_DIST.replaced(collectives))
         for unit in units:
             stack.enter_context(replaced(unit, "compute_device", torch.device("cpu")))
-        for name in ("_ext_chunk_tensor", "_ext_chunk_dtensor"):
-            stack.enter_context(wrapped(conversions, name, take_this_ranks_chunk))
+        for row in (_CHUNK, _CHUNK_DTENSOR):
+            stack.enter_context(row.wrapped(take_this_ranks_chunk))
         state_dict = save(**{**arguments, "cpu_offload": True})
 
     state = state_dict.get("state", {})
@@ -104,11 +111,7 @@ def save_on_the_host(save: Function, *args: Any, **kwargs: Any) -> Any:
 def load_on_the_host(load: Function, *args: Any, **kwargs: Any) -> Any:
     if ours(kwargs.get("optim")) is None:
         return load(*args, **kwargs)
-    conversions = sys.modules[_CONVERSIONS]
-    with (
-        wrapped(conversions, "_broadcast_state", _returning_to_the_host),
-        wrapped(conversions, "_gather_state_dict", gather_on_the_host),
-    ):
+    with _BROADCAST.wrapped(_returning_to_the_host), _GATHER.wrapped(gather_on_the_host):
         return load(*args, **kwargs)
 
 

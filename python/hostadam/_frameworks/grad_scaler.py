@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from hostadam._features import Feature
 from hostadam._frameworks import table
 from hostadam._frameworks.patching import Function, replaced
 from hostadam._optim.attach import ours
@@ -13,12 +14,15 @@ from hostadam._optim.attach import ours
     "torch.distributed.fsdp.sharded_grad_scaler",
     "ShardedGradScaler._check_inf_per_device",
     "to tell every rank of an overflow of fp16 gradients",
+    needed_for=Feature.UNSCALING,
 )
-def agree_on_an_overflow(check: Function, self: Any, optimizer: Any) -> Any:
+def agree_on_an_overflow(
+    check: Function, self: Any, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
     """The scaler tells the other ranks of an overflow only in `unscale_`, which it leaves out
     for an optimizer that unscales by itself. With a scale of 1, that call only checks."""
     if ours(optimizer) is None:
-        return check(self, optimizer)
+        return check(self, optimizer, *args, **kwargs)
     record = self._per_optimizer_states[id(optimizer)]
     stage = record["stage"]
     with replaced(self, "_scale", torch.ones_like(self._scale)):

@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
+from hostadam._features import Feature
 from hostadam._frameworks import table
-from hostadam._frameworks.deepspeed import takeover
-from hostadam._frameworks.patching import Function, wrapped
-from hostadam._frameworks.table import When
+from hostadam._frameworks.patching import Function, Undo, assign
 from hostadam._optim import attach
 from hostadam._optim.adam import Adam
 from hostadam._optim.attach import ours
 
 _ACCELERATE = "accelerate.accelerator"
 _TRAINER = "transformers.trainer"
+_LOAD = table.uses("torch", "load", "to map the optimizer's file while a trainer resumes")
 
 # These are what hostadam's optimizers have beyond torch's.
 _OWN_ATTRIBUTES = [name for name in vars(Adam) if name[0] != "_" and not hasattr(Optimizer, name)]
@@ -45,34 +44,40 @@ def _forwarded(name: str) -> property:
 
 
 @table.extends(_ACCELERATE, "AcceleratedOptimizer", "to show our attributes through the wrapper")
-def forward_our_attributes(wrapper_class: type) -> None:
-    for name in _OWN_ATTRIBUTES:
-        setattr(wrapper_class, name, _forwarded(name))
+def forward_our_attributes(wrapper_class: type) -> Undo:
+    undos = [assign(wrapper_class, name, _forwarded(name)) for name in _OWN_ATTRIBUTES]
+    return lambda: [undo() for undo in undos]
 
 
-@table.wraps(
-    _ACCELERATE,
-    "map_pytorch_optim_to_deepspeed",
-    "to keep the optimizer under ZeRO offload",
-    When.IMPORT,
-)
-def keep_the_optimizer(substitute: Function, optimizer: Any) -> Any:
+_SUBSTITUTE = _ACCELERATE, "map_pytorch_optim_to_deepspeed"
+
+
+@table.wraps(*_SUBSTITUTE, "to keep the optimizer under ZeRO offload")
+def keep_the_optimizer(substitute: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """Under ZeRO offload, Accelerate builds a DeepSpeedCPUAdam in place of any optimizer."""
-    if ours(optimizer):
-        return optimizer
-    substituted = substitute(optimizer)
+    return optimizer if ours(optimizer) else substitute(optimizer, *args, **kwargs)
+
+
+@table.wraps(*_SUBSTITUTE, "to keep an AdamW's kind of decay", Feature.TAKEOVER)
+def keep_the_decay(substitute: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    substituted = substitute(optimizer, *args, **kwargs)
     # It takes 8-bit and other third-party AdamW classes for Adam with L2 decay.
     is_adamw = "adamw" in type(optimizer).__name__.lower()
-    if takeover.enabled and is_adamw and hasattr(substituted, "adam_w_mode"):
+    if is_adamw and substituted is not optimizer and hasattr(substituted, "adam_w_mode"):
         substituted.adam_w_mode = True
     return substituted
 
 
 @table.wraps(_ACCELERATE, "AcceleratedOptimizer.__init__", "to keep the state off the GPU")
 def stay_on_the_host(
-    wrap: Function, self: Any, optimizer: Any, device_placement: bool = True, scaler: Any = None
+    wrap: Function,
+    self: Any,
+    optimizer: Any,
+    device_placement: bool = True,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
-    wrap(self, optimizer, device_placement and ours(optimizer) is None, scaler)
+    wrap(self, optimizer, device_placement and ours(optimizer) is None, *args, **kwargs)
 
 
 @table.wraps(_ACCELERATE, "Accelerator.load_state", "to map the optimizer's file on the host")
@@ -101,16 +106,16 @@ def _resuming(accelerator: Any, optimizers: list[Any]) -> Iterator[None]:
             attach.create_state(optimizer)
     # torch's optimizers would go on using a mapped file, which the next save may overwrite.
     read = functools.partial(_read_optimizer_file, all(map(ours, optimizers)))
-    with wrapped(torch, "load", read), attach.private_dicts():
+    with _LOAD.wrapped(read), attach.private_dicts():
         yield
 
 
 @table.wraps(
     _TRAINER, "Trainer._load_optimizer_and_scheduler", "to map the optimizer's file on the host"
 )
-def load_on_the_host(load: Function, self: Any, checkpoint: str | None) -> Any:
+def load_on_the_host(load: Function, self: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
     """With several ranks, Trainer reads the optimizer's file straight onto the GPU."""
     if checkpoint is None or ours(self.optimizer) is None:
-        return load(self, checkpoint)
+        return load(self, checkpoint, *args, **kwargs)
     with _resuming(self.accelerator, [self.optimizer]):
-        return load(self, checkpoint)
+        return load(self, checkpoint, *args, **kwargs)

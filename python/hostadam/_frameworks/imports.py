@@ -43,6 +43,8 @@ class _Watcher:
 
 
 class _Loader:
+    """A wrapper around a module's loader that runs the waiting actions after it."""
+
     def __init__(self, inner: Any) -> None:
         self._inner = inner
 
@@ -67,6 +69,8 @@ def _watch_the_end_of(spec: Any) -> None:
     """This import is past the finders. At its end, Python clears a flag on the module's spec."""
 
     class Watched(type(spec)):  # type: ignore[misc]
+        """The spec's class, with a watch on the flag that importlib's _load_unlocked clears."""
+
         def __setattr__(self, key: str, value: Any) -> None:
             super().__setattr__(key, value)
             # An import that has failed has removed its module.

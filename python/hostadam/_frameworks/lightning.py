@@ -7,9 +7,9 @@ from hostadam._frameworks.patching import Function
 from hostadam._optim import attach
 
 
-def stay_on_the_host(move: Function, optimizer: Any, device: Any) -> None:
+def stay_on_the_host(move: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
     if attach.ours(optimizer) is None:
-        move(optimizer, device)
+        move(optimizer, *args, **kwargs)
 
 
 def release_as_it_is_copied(load: Function, *args: Any, **kwargs: Any) -> Any:

@@ -1,62 +1,81 @@
-"""The patches that overlap needs: for code that reads weights where it cannot watch, and for code
-that treats gradients in its own way."""
+"""The rows for code that reads weights where the guard cannot watch, and for code that treats
+gradients in its own way."""
 
+import functools
+import gc
 from typing import Any
 
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from hostadam import _core
+from hostadam._features import Feature
 from hostadam._frameworks import table
-from hostadam._frameworks.patching import Function
-from hostadam._frameworks.table import When
-from hostadam._optim import attach_overlap
+from hostadam._frameworks.patching import Function, Undo
+from hostadam._optim import attach
+from hostadam._torch import shards
 
 _GRAPHS = "torch.cuda.graphs"
+_OFFLOAD, _OVERLAP = Feature.OFFLOAD, Feature.OVERLAP
 _TO_WAIT = "to wait for an overlapped update"
 
 
-@table.wraps("torch._dynamo.eval_frame", "_callback_from_stance", _TO_WAIT)
-def wait_before_compiled_code(choose: Function, callback: Any) -> Any:
+@table.wraps("torch._dynamo.eval_frame", "_callback_from_stance", _TO_WAIT, _OVERLAP, _OVERLAP)
+def wait_before_compiled_code(choose: Function, callback: Any, *args: Any, **kwargs: Any) -> Any:
     """Every compiled call asks this function what to run. Without the wait, dynamo would also meet
-    overlap's function mode, and fall back to eager code."""
+    the guard's function mode, and fall back to eager code."""
     if callback is not None:
-        attach_overlap.stop_watching_weights()
-    return choose(callback)
+        attach.GUARD.wait_and_rest()
+    return choose(callback, *args, **kwargs)
 
 
-@table.wraps(_GRAPHS, "CUDAGraph.capture_begin", "to learn that a graph owns memory", When.IMPORT)
+@table.wraps(_GRAPHS, "CUDAGraph.replay", _TO_WAIT, _OVERLAP, _OVERLAP)
+@table.wraps("torch.nn.modules.module", "Module.state_dict", _TO_WAIT, _OVERLAP, _OVERLAP)
+def with_new_weights(read: Function, *args: Any, **kwargs: Any) -> Any:
+    """The guard's function mode does not see into a graph. It is not active on a thread that saves,
+    nor always in a signal handler."""
+    _core.await_every_update()
+    return read(*args, **kwargs)
+
+
 def capture_when_idle(capture_begin: Function, *args: Any, **kwargs: Any) -> Any:
-    attach_overlap.before_cuda_graph_capture()
+    attach.note_cuda_graph_capture()
     return capture_begin(*args, **kwargs)
 
 
-@table.wraps(_GRAPHS, "CUDAGraph.replay", _TO_WAIT)
-def replay_with_new_weights(replay: Function, *args: Any, **kwargs: Any) -> Any:
-    attach_overlap.wait_for_overlapped_updates()
-    return replay(*args, **kwargs)
+def note_replicas(initialize: Function, self: Any, parameters: Any, *more: Any, **kw: Any) -> Any:
+    attach.add_replicas(self, parameters)
+    return initialize(self, parameters, *more, **kw)
 
 
-@table.wraps("torch.nn.modules.module", "Module.state_dict", _TO_WAIT)
-def wait_before_saving(state_dict: Function, *args: Any, **kwargs: Any) -> Any:
-    """Overlap's function mode is not active on other threads, nor always in a signal handler."""
-    attach_overlap.wait_for_overlapped_updates()
-    return state_dict(*args, **kwargs)
+# Either feature has work in the background, and DDP's first steps matter to both.
+for _feature in (_OFFLOAD, _OVERLAP):
+    _reason = f"to learn that a graph owns memory, for {_feature.value}"
+    table.wraps(_GRAPHS, "CUDAGraph.capture_begin", _reason, _feature, _feature)(capture_when_idle)
+    _reason = f"to learn which gradients DDP reduces in place, for {_feature.value}"
+    _row = "torch.nn.parallel.distributed", "DistributedDataParallel._ddp_init_helper"
+    table.wraps(*_row, _reason, _feature, _feature)(note_replicas)
+
+_reason = "to recognise the parameters whose hooks see unreduced gradients"
+table.uses(shards.FSDP1_MODULE, shards.FSDP1_MARK, _reason, _OFFLOAD, _OFFLOAD)
 
 
-@table.wraps(
-    "torch.nn.parallel.distributed",
-    "DistributedDataParallel._ddp_init_helper",
-    "to learn which gradients DDP reduces in place",
-    When.IMPORT,
-)
-def note_replicas(
-    initialize: Function, self: Any, parameters: Any, *args: Any, **kwargs: Any
-) -> Any:
-    attach_overlap.add_replicas(self, parameters)
-    return initialize(self, parameters, *args, **kwargs)
+def find_what_came_before() -> None:
+    """DDP usually wraps a model before it has an optimizer, and a graph may be captured then."""
+    if torch.distributed.is_initialized() or torch.cuda.is_initialized():
+        for found in gc.get_objects():
+            if issubclass(type(found), DistributedDataParallel) and hasattr(found, "module"):
+                attach.add_replicas(found, found.parameters())
+            elif issubclass(type(found), torch.cuda.CUDAGraph):
+                attach.note_cuda_graph_capture()
 
 
 @table.extends(
     "torch.utils._foreach_utils",
     "_foreach_supported_types",
     "to clip offloaded gradients in one call",
+    _OFFLOAD,
 )
-def accept_offloaded_gradients(types: list[type]) -> None:
-    types.append(attach_overlap.OffloadedGradient)
+def accept_offloaded_gradients(types: list[type]) -> Undo:
+    types.append(attach.OffloadedGradient)
+    return functools.partial(types.remove, attach.OffloadedGradient)

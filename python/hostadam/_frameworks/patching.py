@@ -1,61 +1,60 @@
-"""Ways to replace a function: for good on one object, or for the length of a block.
-
-A replacement that lasts for the whole process belongs in the patch table.
-"""
+"""The ways to replace a function, for the patch table to use."""
 
 import contextlib
 import functools
 import inspect
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 Function = Callable[..., Any]
+Undo = Callable[[], object]
 
-_log = logging.getLogger("hostadam")
+
+def assign(owner: Any, name: str, value: Any) -> Undo:
+    """Sets an attribute, and returns how to put back what was there."""
+    was_own, original = name in vars(owner), vars(owner).get(name, getattr(owner, name, None))
+    setattr(owner, name, value)
+    # A method or another attribute of the class must not be left behind on the instance.
+    if not was_own and name in vars(owner):
+        return functools.partial(delattr, owner, name)
+    return functools.partial(setattr, owner, name, original)
 
 
-def around(owner: Any, name: str) -> Callable[[Function], Function]:
-    """Replaces `owner.name` with the decorated function, which gets the original as its first
-    argument. A release that has no such name is left alone."""
+def around(owner: Any, name: str, wrapper: Function) -> Undo:
+    """Replaces `owner.name` with `wrapper`, which gets the original as its first argument."""
+    original, is_active = getattr(owner, name), True
 
-    def decorate(wrapper: Function) -> Function:
-        if (original := getattr(owner, name, None)) is not None:
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if is_active else original(*args, **kwargs)
 
-            @functools.wraps(original)
-            def replacement(*args: Any, **kwargs: Any) -> Any:
-                return wrapper(original, *args, **kwargs)
+    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+    restore = assign(owner, name, ours := staticmethod(replacement) if is_static else replacement)
 
-            is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
-            setattr(owner, name, staticmethod(replacement) if is_static else replacement)
-        return wrapper
+    def undo() -> None:
+        # Another library may have imported or wrapped the replacement, which then only passes on.
+        nonlocal is_active
+        is_active = False
+        if vars(owner).get(name) is ours:
+            restore()
 
-    return decorate
+    return undo
 
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Gives an attribute another value for the length of the block."""
-    original = getattr(owner, name)
-    # A method or another attribute of the class must not be left behind on the instance.
-    is_inherited = name not in getattr(owner, "__dict__", (name,))
-    setattr(owner, name, value)
+    undo = assign(owner, name, value)
     try:
         yield
     finally:
-        if is_inherited and name in vars(owner):
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+        undo()
 
 
 def wrapped(owner: Any, name: str, wrapper: Function) -> contextlib.AbstractContextManager[None]:
     """Like `around`, but only for the length of the block, and only on the calling thread."""
-    if (original := getattr(owner, name, None)) is None:
-        _log.warning("hostadam: this release has no %s.%s to wrap", owner.__name__, name)
-        return contextlib.nullcontext()
-    thread = threading.get_ident()
+    original, thread = getattr(owner, name), threading.get_ident()
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == thread:

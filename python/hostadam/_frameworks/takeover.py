@@ -14,38 +14,23 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hostadam._frameworks import adoption, table
+from hostadam._features import Feature
+from hostadam._frameworks import adoption, notice, switch, table
 from hostadam._frameworks.patching import Function
-from hostadam._frameworks.table import When
 from hostadam._optim import attach
 from hostadam._optim.adam import Adam, AdamW
+from hostadam._options import shortened
 
-# `hostadam run` names a file here, and prints it at the end unless somebody has removed it.
-NOTICE_VARIABLE = "HOSTADAM_RUN_NOTICE"
 # These packages' optimizers wrap another one, or are judged when a DeepSpeed engine is built.
 _NOT_REPORTED = ("torch.distributed.", "deepspeed.")
 
 _log = logging.getLogger("hostadam")
-_options: dict[str, Any] | None = None
 _is_suspended = ContextVar("is_suspended", default=False)
 _is_unannounced = ContextVar("is_unannounced", default=False)
 # This has the class and the defaults that each converted optimizer had before.
 _originals: "weakref.WeakKeyDictionary[Any, tuple[type, dict[str, Any]]]" = (
     weakref.WeakKeyDictionary()
 )
-
-
-def switch(options: Mapping[str, Any] | None) -> None:
-    """Turns the takeover on with these options, or off with None."""
-    global _options
-    _options = None if options is None else dict(options)
-    if options is not None:
-        table.apply(When.TAKEOVER)
-
-
-def options() -> dict[str, Any] | None:
-    """Returns None while the takeover is off."""
-    return _options
 
 
 @contextlib.contextmanager
@@ -67,12 +52,6 @@ def unannounced() -> contextlib.AbstractContextManager[None]:
     return _set_for_the_block(_is_unannounced)
 
 
-def withdraw_notice() -> None:
-    """Keeps `hostadam run` from saying that nothing was taken over."""
-    with contextlib.suppress(KeyError, OSError):
-        os.remove(os.environ[NOTICE_VARIABLE])
-
-
 def _rank_and_world_size() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
@@ -85,19 +64,13 @@ def report(message: str) -> None:
         _log.warning("hostadam: %s", message)
 
 
-def _scaled(number: float, units: tuple[str, ...]) -> str:
-    while number >= 999.5 and len(units) > 1:
-        number, units = number / 1000, units[1:]
-    return f"{number:.3g}{units[0]}"
-
-
 def announce(optimizer: Adam, replaced: str, given: Mapping[str, Any]) -> None:
     if _is_unannounced.get():
         return
     kind = next(k for k in type(optimizer).__mro__ if k.__module__.startswith("hostadam."))
     arguments = ", ".join(f"{name}={value}" for name, value in given.items())
     elements, *sizes = attach.expected_size(optimizer)
-    least, most = (_scaled(nbytes, (" bytes", " kB", " MB", " GB")) for nbytes in sizes)
+    least, most = (shortened(n, 1024, (" bytes", " KiB", " MiB", " GiB", " TiB")) for n in sizes)
     memory = f"{least} of host memory"
     if most != least:
         memory += f" ({most} with gradient accumulation)"
@@ -106,9 +79,9 @@ def announce(optimizer: Adam, replaced: str, given: Mapping[str, Any]) -> None:
         memory = f"at most {memory} on each rank"
     report(
         f"took over {replaced} as hostadam.{kind.__name__}({arguments}); its "
-        f"{_scaled(elements, ('', 'K', 'M', 'B'))} parameters will take {memory}"
+        f"{shortened(elements)} parameters will take {memory}"
     )
-    withdraw_notice()
+    notice.withdraw()
 
 
 def give_back(optimizer: Any) -> bool:
@@ -121,37 +94,37 @@ def give_back(optimizer: Any) -> bool:
 
 def _convert(construct: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     construct(self, *args, **kwargs)
-    if _options is None or _is_suspended.get():
+    if (options := switch.options_for_every_adam()) is None or _is_suspended.get():
         return
     name, original = adoption.class_name(self), (type(self), self.defaults)
     if reason := adoption.obstacle(self):
         report(f"left {name} alone, because {reason}")
         return
     with suspended():
-        adoption.adopt(self, **_options)
+        adoption.adopt(self, **options)
     _originals[self] = original
-    announce(self, name, _options)
+    announce(self, name, options)
 
 
 for _family in adoption.FAMILIES:
     _target = f"{_family.name}.__init__"
-    table.wraps(_family.module, _target, "to take the optimizer over", When.TAKEOVER)(_convert)
+    table.wraps(_family.module, _target, "to take the optimizer over", Feature.TAKEOVER)(_convert)
 
 
 @table.wraps(
-    "torch.optim.optimizer", "Optimizer.__init__", "to report other optimizers", When.TAKEOVER
+    "torch.optim.optimizer", "Optimizer.__init__", "to report other optimizers", Feature.TAKEOVER
 )
 def _report_the_others(construct: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     construct(self, *args, **kwargs)
-    name = adoption.class_name(self)
-    if _options is None or _is_suspended.get() or name.startswith(_NOT_REPORTED):
+    name, options = adoption.class_name(self), switch.options_for_every_adam()
+    if options is None or _is_suspended.get() or name.startswith(_NOT_REPORTED):
         return
     if isinstance(self, Adam):
-        withdraw_notice()
-        if _options and type(self) in (Adam, AdamW):
+        notice.withdraw()
+        if options and type(self) in (Adam, AdamW):
             report(
                 f"the program builds hostadam.{type(self).__name__} itself, so its own arguments "
-                f"count, and not the {' and '.join(_options)} given to the takeover"
+                f"count, and not the {' and '.join(options)} given to the takeover"
             )
     elif adoption.family_of(type(self)) is None:
         report(f"left {name} alone, because {adoption.obstacle(self)}")
@@ -172,19 +145,5 @@ def _follow_overrides(override: Function, *args: Any, **kwargs: Any) -> None:
 
 for _method in ("override_config", "register_module_override"):
     _target, _reason = f"GlobalOptimManager.{_method}", "to notice overridden hyperparameters"
-    table.wraps("bitsandbytes.optim.optimizer", _target, _reason, When.TAKEOVER)(_follow_overrides)
-
-
-@table.wraps(
-    "deepspeed.runtime.engine",
-    "DeepSpeedEngine._configure_optimizer",
-    "to judge its optimizers by its config",
-    When.TAKEOVER,
-)
-def _leave_the_decision_to_deepspeed(
-    configure: Function, self: Any, *args: Any, **kwargs: Any
-) -> None:
-    with suspended():
-        configure(self, *args, **kwargs)
-    if attach.ours(vars(self).get("basic_optimizer")):
-        withdraw_notice()
+    _row = "bitsandbytes.optim.optimizer", _target, _reason, Feature.TAKEOVER, Feature.BITSANDBYTES
+    table.wraps(*_row)(_follow_overrides)

@@ -2,11 +2,13 @@
 
 import contextlib
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
-from hostadam._frameworks import options, table, takeover
+from hostadam import _config
+from hostadam._features import Feature
+from hostadam._frameworks import switch, table, takeover
 from hostadam._frameworks.patching import Function, replaced
-from hostadam._frameworks.table import When
 from hostadam._optim.adam import Adam, AdamW
 
 NAME = "hostadam"
@@ -23,7 +25,7 @@ _applied: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary(
 
 
 @table.extends(
-    "transformers.training_args", "OptimizerNames", "to accept optim=hostadam", When.IMPORT
+    "transformers.training_args", "OptimizerNames", "to accept optim=hostadam", Feature.NAMES
 )
 def add_our_name(names: Any) -> None:
     """An enumeration has no public way to gain a member, and the command line lists its members."""
@@ -34,26 +36,37 @@ def add_our_name(names: Any) -> None:
     names._member_map_[NAME.upper()] = names._value2member_map_[NAME] = member
 
 
+def _given(args: Any) -> dict[str, Any]:
+    """Reads "state_dtype=int8, overlap=true", or the mapping that a YAML file may have instead."""
+    if isinstance(args.optim_args, Mapping):
+        pairs = list(args.optim_args.items())
+    else:
+        settings = filter(str.strip, str(args.optim_args or "").split(","))
+        pairs = [(name, value.strip()) for name, _, value in (s.partition("=") for s in settings)]
+    return {
+        name.strip().lower().replace("-", "_"): None if str(value).lower() == "none" else value
+        for name, value in pairs
+    }
+
+
 def _optim(args: Any) -> str:
     return str(getattr(args.optim, "value", args.optim))
 
 
 def _has_our_options(args: Any) -> bool:
-    return not options.DEFAULTS.keys().isdisjoint(options.parse(args.optim_args))
+    return not _config.OPTIONS.keys().isdisjoint(_given(args))
 
 
 def _selects_ours(args: Any) -> bool:
     """An AdamW with none of our options is built as usual, and taken over like a script's."""
-    is_taken_over = takeover.options() is not None and _optim(args) in _ADAMWS
+    is_taken_over = switch.options_for_every_adam() is not None and _optim(args) in _ADAMWS
     return _optim(args) == NAME or (is_taken_over and _has_our_options(args))
 
 
 def _own_options(args: Any) -> dict[str, Any]:
     """Returns the options in `optim_args`, or raises ValueError."""
-    found = options.parse(args.optim_args)
     try:
-        with takeover.suspended():
-            options.check(found)
+        found = _config.parse(_given(args))
     except ValueError as error:
         raise ValueError(f"optim_args {args.optim_args!r}: {error}") from None
     _applied[id(args)] = args
@@ -66,17 +79,21 @@ def _hyperparameters(args: Any) -> dict[str, Any]:
 
 
 @table.wraps(
-    _TRAINER, "Trainer.get_optimizer_cls_and_kwargs", "to build optim=hostadam", When.IMPORT
+    _TRAINER, "Trainer.get_optimizer_cls_and_kwargs", "to build optim=hostadam", Feature.NAMES
 )
 def choose_the_class(choose: Function, args: Any, *more: Any, **kwargs: Any) -> Any:
     if not _selects_ours(args):
-        if takeover.options() is not None and _optim(args) in _ADAMWS and args.optim_args:
+        if (
+            switch.options_for_every_adam() is not None
+            and _optim(args) in _ADAMWS
+            and args.optim_args
+        ):
             takeover.report(f"optim_args {args.optim_args!r} has none of hostadam's options")
         return choose(args, *more, **kwargs)
-    given = {**(takeover.options() or {}), **_own_options(args)}
+    given = {**(switch.options_for_every_adam() or {}), **_own_options(args)}
 
     class Announced(AdamW):
-        """Callers want a class, and what it builds is a plain hostadam.AdamW."""
+        """The class that Trainer.create_optimizer wants, which builds a plain hostadam.AdamW."""
 
         def __new__(cls, *arguments: Any, **settings: Any) -> Any:
             with takeover.suspended():
@@ -87,7 +104,9 @@ def choose_the_class(choose: Function, args: Any, *more: Any, **kwargs: Any) -> 
     return Announced, {**_hyperparameters(args), **given}
 
 
-@table.wraps(_TRAINER, "Trainer.create_optimizer", "to pass on the training arguments", When.IMPORT)
+@table.wraps(
+    _TRAINER, "Trainer.create_optimizer", "to pass on the training arguments", Feature.NAMES
+)
 def honour_the_arguments(create: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     """With `optimizer_cls_and_kwargs`, Trainer drops `optim_args` and its own hyperparameters."""
     kind, given = getattr(self, "optimizer_cls_and_kwargs", None) or (None, {})
@@ -102,7 +121,7 @@ def honour_the_arguments(create: Function, self: Any, *args: Any, **kwargs: Any)
     "transformers.integrations.deepspeed",
     "deepspeed_optim_sched",
     "to apply optim=hostadam to DeepSpeed's config",
-    When.IMPORT,
+    Feature.NAMES,
 )
 def choose_under_deepspeed(
     build: Function, trainer: Any, deepspeed_config: Any, *args: Any, **kwargs: Any
@@ -129,7 +148,7 @@ def choose_under_deepspeed(
     "transformers.trainer_callback",
     "CallbackHandler.on_train_begin",
     "to report optim_args that had no effect",
-    When.IMPORT,
+    Feature.NAMES,
 )
 def report_ignored_arguments(
     begin: Function, self: Any, args: Any, *more: Any, **kwargs: Any

@@ -1,6 +1,5 @@
 """torch's ZeroRedundancyOptimizer."""
 
-import sys
 from typing import Any
 
 import torch
@@ -8,23 +7,29 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hostadam._features import Feature
 from hostadam._frameworks import table
-from hostadam._frameworks.patching import Function, wrapped
-from hostadam._frameworks.table import When
+from hostadam._frameworks.patching import Function
 from hostadam._optim.attach import ours
 from hostadam._torch import layouts
 
 _MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
+_BROADCAST = table.uses(_MODULE, "_broadcast_object", "to send our state one tensor at a time")
 
 
 def _broadcast_by_tensor(
-    broadcast: Function, state_dict: Any, src_rank: int, group: Any, device: torch.device
+    broadcast: Function,
+    state_dict: Any,
+    src_rank: int,
+    group: Any,
+    device: torch.device,
+    **more: Any,
 ) -> Any:
     """The original puts a rank's whole state on the GPU as one pickle, and unpickles it there.
     Here that pickle has only the shapes, and the tensors follow one at a time."""
     is_source = dist.get_rank() == src_rank
     outline = tree_map_only(Tensor, lambda value: value.to("meta"), state_dict)
-    outline = broadcast(outline, src_rank=src_rank, group=group, device=device)
+    outline = broadcast(outline, src_rank=src_rank, group=group, device=device, **more)
     values = (leaf for leaf in tree_leaves(state_dict) if isinstance(leaf, Tensor))
 
     def fill(like: Tensor) -> Tensor:
@@ -43,10 +48,10 @@ def _broadcast_by_tensor(
     _MODULE,
     "ZeroRedundancyOptimizer._init_local_optimizer",
     "to take the norm over all partitions",
-    When.IMPORT,
+    Feature.NAMES,
 )
-def clip_across_partitions(build: Function, self: Any) -> None:
-    build(self)
+def clip_across_partitions(build: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    build(self, *args, **kwargs)
     if inner := ours(self.optim):
         inner.grad_norm_group = self.process_group
 
@@ -57,18 +62,20 @@ def clip_across_partitions(build: Function, self: Any) -> None:
 def gather_on_the_host(consolidate: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     if ours(getattr(self, "optim", None)) is None:
         return consolidate(self, *args, **kwargs)
-    with wrapped(sys.modules[_MODULE], "_broadcast_object", _broadcast_by_tensor):
+    with _BROADCAST.wrapped(_broadcast_by_tensor):
         return consolidate(self, *args, **kwargs)
 
 
 @table.wraps(_MODULE, "ZeroRedundancyOptimizer.load_state_dict", "to keep the state off the GPU")
-def load_on_the_host(load: Function, self: Any, state_dict: dict[str, Any]) -> None:
+def load_on_the_host(
+    load: Function, self: Any, state_dict: dict[str, Any], *args: Any, **kwargs: Any
+) -> None:
     """The original puts each state on its parameter's device, twice."""
     inner = ours(getattr(self, "optim", None))
     if inner is None:
-        load(self, state_dict)
+        load(self, state_dict, *args, **kwargs)
         return
-    load(self, {**state_dict, "state": {}})
+    load(self, {**state_dict, "state": {}}, *args, **kwargs)
     groups = [
         {**group, "params": [self._param_to_index[p] for p in group["params"]]}
         for group in inner.param_groups

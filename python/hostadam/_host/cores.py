@@ -10,8 +10,10 @@ from hostadam._host import system
 
 
 class Share(NamedTuple):
-    """`threads` counts the calling thread, which also launches the GPU's work, so the workers leave
-    it a core. Empty `cpus` and a node of -1 bind nothing."""
+    """One rank's part of the machine. Empty `cpus` and a node of -1 bind nothing.
+
+    `threads` counts the calling thread, which also launches the GPU's work.
+    """
 
     threads: int
     cpus: list[int]

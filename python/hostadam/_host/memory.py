@@ -7,17 +7,20 @@ from typing import NamedTuple
 
 from hostadam._host import cores, system
 
+GIB = 1 << 30
 _SMALLEST_CHECKED_BYTES = 1 << 20
 
 
 class Room(NamedTuple):
+    """The memory that is free under one limit."""
+
     free_bytes: int
     limit: str
     is_shared: bool = True
 
 
 def gib(nbytes: float) -> str:
-    return f"{nbytes / 2**30:.2f} GiB"
+    return f"{nbytes / GIB:.2f} GiB"
 
 
 def rooms() -> list[Room]:

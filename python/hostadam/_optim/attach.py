@@ -1,6 +1,10 @@
-"""The one door through which framework code reaches past the optimizer's public surface."""
+"""The one door through which framework code reaches past the optimizer's public surface.
+
+A name that is imported as itself is there for that code too.
+"""
 
 import functools
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -8,27 +12,24 @@ import torch
 from torch import Tensor
 
 from hostadam import _options
+from hostadam._config import Config
+from hostadam._gradients import replicas
+from hostadam._gradients.arrivals import Arrivals as Arrivals
+from hostadam._gradients.cuda_graphs import note_cuda_graph_capture as note_cuda_graph_capture
+from hostadam._gradients.offloaded_gradient import OffloadedGradient as OffloadedGradient
 from hostadam._optim import registry
 from hostadam._optim.adam import Adam
-from hostadam._optim.attach_overlap import is_overlapping
-from hostadam._optim.registry import on_each_optimizer
-from hostadam._overlap.pieces import BackgroundPieces
-from hostadam._overlap.settings import BYTES_IN_FLIGHT
+from hostadam._optim.registry import on_each_change as on_each_change
+from hostadam._placement import cost
 from hostadam._state import schema
-from hostadam._state.loading import private_dicts
-from hostadam._state.profile import Profile
-from hostadam._step.request import Piece, Pieces, StepRequest
+from hostadam._state.loading import private_dicts as private_dicts
+from hostadam._state.profile import Profile as Profile
+from hostadam._step.request import Segment as Segment
+from hostadam._step.request import Segments as Segments
+from hostadam._step.request import StepRequest as StepRequest
 from hostadam._torch import layouts, private, shards
-
-__all__ = [
-    "BYTES_IN_FLIGHT",
-    "Piece",
-    "Pieces",
-    "Profile",
-    "StepRequest",
-    "on_each_optimizer",
-    "private_dicts",
-]
+from hostadam._weights.guard import GUARD as GUARD
+from hostadam._weights.guard import wait_for_updates_of as wait_for_updates_of
 
 
 def ours(optimizer: Any) -> Adam | None:
@@ -43,9 +44,39 @@ def live_optimizers() -> list[Any]:
     return list(registry.live)
 
 
+def config_of(optimizer: Adam) -> Config:
+    return optimizer._runner.config
+
+
+def overlaps_segments(optimizer: Adam) -> bool:
+    return optimizer._runner.overlaps_segments
+
+
+def overlap_segments(optimizer: Adam) -> None:
+    """From now on, a step in segments returns at once. The caller arms the guard."""
+    optimizer._runner.overlap_segments()
+
+
+def configure(optimizer: Adam, options: dict[str, Any]) -> None:
+    optimizer._runner.residence.configure(config_of(optimizer).with_options(options))
+    registry.note_change(optimizer)
+
+
+def follow_groups(optimizer: Adam) -> None:
+    """Tells the optimizer that a framework has swapped or wrapped its parameters."""
+    optimizer._runner.residence.follow(optimizer.param_groups, optimizer.state)
+
+
+def add_replicas(wrapper: object, params: Iterable[Tensor]) -> None:
+    """Tells every optimizer that DDP reduces the gradients of these parameters in place."""
+    replicas.add(wrapper, params)
+    for optimizer in live_optimizers():
+        follow_groups(optimizer)
+
+
 def set_profile(optimizer: Adam, profile: Profile) -> None:
     """Raises ValueError if the optimizer already uses something that the profile refuses."""
-    optimizer._runner.set_profile(profile, optimizer.param_groups)
+    optimizer._runner.residence.set_profile(profile, optimizer.param_groups)
 
 
 def requested(optimizer: Adam, request: StepRequest) -> AbstractContextManager[None]:
@@ -53,24 +84,18 @@ def requested(optimizer: Adam, request: StepRequest) -> AbstractContextManager[N
     return optimizer._runner.requested(request)
 
 
-def allow_background_pieces(optimizer: Adam) -> BackgroundPieces:
-    """From now on `Pieces.in_background` takes effect. The result has the ways to wait."""
-    runner = optimizer._runner
-    executor = BackgroundPieces(runner.engine, runner.latch)
-    runner.replace_executor(lambda: executor)
-    return executor
-
-
 def zeros(optimizer: Adam, numel: int, dtype: torch.dtype) -> Tensor:
     """Returns a flat host tensor from the optimizer's pool, or raises MemoryError."""
     array = schema.Array("buffer", torch.empty(numel, device="meta"), dtype)
-    return optimizer._runner.store.allocate([array])[0]
+    return optimizer._runner.workers.store.allocate([array])[0]
 
 
 def create_state(optimizer: Adam) -> None:
-    """Gives a new optimizer the state that a load can fill. torch would step on zero gradients,
-    which it allocates on the GPU beside its copy of the weights."""
-    optimizer._runner.create_state(optimizer.param_groups, optimizer.state)
+    """Gives a new optimizer the state that a load can fill. _init_optim_state would step on
+    zero gradients, which it allocates on the GPU beside its copy of the weights."""
+    with optimizer._runner.exclusive(optimizer.state):
+        if not optimizer.state:
+            optimizer._runner.residence.create_state(optimizer.param_groups, optimizer.state)
 
 
 def adopt(optimizer: Any, kind: type[Adam], **options: Any) -> None:
@@ -90,9 +115,10 @@ def adopt(optimizer: Any, kind: type[Adam], **options: Any) -> None:
         group.update(settings)
     optimizer.__class__ = kind
     vars(optimizer).update(defaults=defaults, _runner=blank._runner)
+    registry.live.discard(blank)
     registry.add(optimizer)
     if "step" in vars(optimizer):
-        # This is a scheduler's wrapper, which would go on calling the old class's step.
+        # This is LRScheduler's wrapper, which would go on calling the old class's step.
         @functools.wraps(vars(optimizer)["step"])
         def step(*args: Any, **kwargs: Any) -> Any:
             private.note_step_for_schedulers(optimizer)
@@ -118,24 +144,26 @@ class Size(NamedTuple):
 
     elements: int
     nbytes: int
-    # Overlap may sum micro-batches in a wider dtype than that of one gradient.
+    # The sum of several micro-batches may be wider than one gradient.
     nbytes_with_accumulation: int
 
 
 def expected_size(optimizer: Adam) -> Size:
-    elements, state, gradients, sums = 0, 0.0, 0, 0
-    is_wide = optimizer._runner.accumulation_dtype == "float32"
+    """It leaves aside what the first step will choose to keep on the GPUs."""
+    elements, sizes, residence = 0, [0.0, 0.0], optimizer._runner.residence
     for group in optimizer.param_groups:
-        precision = _options.Precision.of(group)
         for param in (p for p in group["params"] if p.requires_grad):
+            if torch.nn.parameter.is_lazy(param):
+                continue
             # ZeRO-3 empties each parameter, and notes its size.
             count = getattr(param, "ds_numel", None) or shards.local(param).numel()
             elements += count
-            if param.dtype in layouts.KERNEL_DTYPES and not shards.is_delegated(param):
-                state_dtype, weight_bits = schema.precision_for(param, precision)
-                width = schema.bytes_per_element(state_dtype, param.dtype, weight_bits)
-                state += count * (width + torch.float32.itemsize * group["amsgrad"])
-                gradients += count * (param.dtype if is_wide else torch.bfloat16).itemsize
-                sums += count * (torch.float32 if is_wide else torch.bfloat16).itemsize
-    overlaps = is_overlapping(optimizer)
-    return Size(elements, round(state + overlaps * gradients), round(state + overlaps * sums))
+            if param.dtype not in layouts.KERNEL_DTYPES or shards.is_delegated(param):
+                continue
+            precision = schema.precision_for(param, _options.Precision.of(group))
+            for accumulates in (False, True):
+                each = cost.state_bytes(param.dtype, precision, group["amsgrad"])
+                if residence.placer.offloads_the_gradient(param):
+                    each += cost.sum_bytes(param.dtype, residence.config, accumulates)
+                sizes[accumulates] += count * each
+    return Size(elements, *map(round, sizes))

@@ -12,13 +12,15 @@ from hostadam._torch.hooks import hooked_on_demand
 
 
 class _DeepSpeedAdam(Adam):
+    """The behaviour that DeepSpeed's two classes share."""
+
     _keeps_decay_mode = True
     # Neither of DeepSpeed's classes unscales gradients for a GradScaler.
     _step_supports_amp_scaling = False
 
     def _start(self, params: ParamsT, bias_correction: bool, decoupled: bool, **rest: Any) -> None:
         super().__init__(params, decoupled_weight_decay=decoupled, **rest)
-        self._runner.set_profile(Profile(int_steps=True), self.param_groups)
+        self._runner.residence.set_profile(Profile(int_steps=True), self.param_groups)
         self.defaults["bias_correction"] = _options.flag("bias_correction", bias_correction)
         for group in self.param_groups:
             group.setdefault("bias_correction", self.defaults["bias_correction"])
@@ -42,7 +44,7 @@ class _DeepSpeedAdam(Adam):
 
 
 class FusedAdam(_DeepSpeedAdam):
-    """deepspeed.ops.adam.FusedAdam with its state in host RAM, in fp32.
+    """A deepspeed.ops.adam.FusedAdam with its state in host RAM, in fp32.
 
     `extras` are the keyword-only arguments of `hostadam.Adam`, such as `state_dtype`.
     """
@@ -81,17 +83,14 @@ class FusedAdam(_DeepSpeedAdam):
         scale: None = None,
         grad_norms: None = None,
         grad_scaler: None = None,
-        **deepspeed_keywords: Any,
     ) -> Any:
-        if any(
-            value is not None for value in (grads, output_params, scale, grad_norms, grad_scaler)
-        ):
+        if any(old is not None for old in (grads, output_params, scale, grad_norms, grad_scaler)):
             raise RuntimeError("FusedAdam.step() takes a closure and nothing else")
-        return self._step(closure, **deepspeed_keywords)
+        return self._step(closure)
 
 
 class DeepSpeedCPUAdam(_DeepSpeedAdam):
-    """deepspeed.ops.adam.DeepSpeedCPUAdam with nothing to compile, also for parameters on a GPU.
+    """A deepspeed.ops.adam.DeepSpeedCPUAdam with nothing to compile, also for GPU parameters.
 
     `extras` are the keyword-only arguments of `hostadam.Adam`, such as `state_dtype`.
     """
@@ -119,15 +118,17 @@ class DeepSpeedCPUAdam(_DeepSpeedAdam):
         return {**super().__getstate__(), "fp32_optimizer_states": self.fp32_optimizer_states}
 
     @hooked_on_demand
-    def step(  # type: ignore[override]
-        self,
-        closure: Callable[[], Any] | None = None,
-        grad_scale: float = 1.0,
-        bf16_copy: tuple[Any, ...] | None = None,
-    ) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, grad_scale: float = 1.0) -> Any:
         # This waits for the step, since ZeRO first swaps the parameters for fp32 ones.
         if not self.fp32_optimizer_states:
             for group in self.param_groups:
                 if group["params"] and all(p.dtype.itemsize == 2 for p in group["params"]):
                     group.setdefault("state_dtype", "bfloat16")
-        return self._step(closure, grad_scale, bf16_copy)
+        return self._step(closure, grad_scale)
+
+    def grad_scale_supported(self) -> bool:
+        return True
+
+    def copy_supported(self) -> bool:
+        """DeepSpeed's callers ask this before they pass `bf16_copy` to `step`."""
+        return False

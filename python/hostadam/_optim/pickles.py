@@ -1,17 +1,50 @@
-"""Opens whole optimizers that were pickled before the package had its present modules.
+"""What a whole pickled optimizer holds beside torch's parts.
 
-Such a pickle is a checkpoint. It names its classes by their modules of that time.
+Such a pickle is a checkpoint. It names its classes by the modules that they had at the time.
 """
 
+import dataclasses
 import sys
 from types import ModuleType
 from typing import Any
 
-_LATER_SETTINGS = {"overlap": False, "accumulation_dtype": "float32", "gpu_state_bytes": 0}
+from hostadam._config import OPTIONS, Config
+from hostadam._options import Group
+from hostadam._state import loading
+from hostadam._state.profile import Profile
+from hostadam._state.schema import States
+from hostadam._step.runner import COUNTERS, Runner
+from hostadam._torch import norm_groups
+
+
+def settings_of(runner: Runner, gpu_state: list[int] | None) -> dict[str, Any]:
+    """Returns built-in values only."""
+    return {
+        **{name: getattr(runner.config, name) for name in OPTIONS},
+        **{name: getattr(runner, name) for name in COUNTERS},
+        "grad_norm_group": norm_groups.described(runner.config.grad_norm_group),
+        "profile": runner.profile._asdict(),
+        "gpu_state": gpu_state,
+    }
+
+
+def runner_for(settings: dict[str, Any], groups: list[Group], state: States) -> Runner:
+    """Also moves the unpickled state into the store. An option that is newer has its default."""
+    options = {name: value for name, value in settings.items() if name in OPTIONS}
+    runner = Runner(dataclasses.replace(Config(), **options))
+    runner.restore_counters(settings)
+    runner.residence.set_profile(Profile(**settings["profile"]), [])
+    if state:
+        saved = loading.as_checkpoint(groups, state, settings.get("gpu_state"))
+        moved: dict[Any, Any] = {}
+        with loading.private_dicts():
+            runner.residence.reserve(saved, {}, adopts=True).finish(moved)
+        state.update(moved)
+    return runner
 
 
 class _OldRuntime:
-    """Receives the arguments and the attributes of `hostadam._runtime.Runtime`."""
+    """The stand-in for release 0.1's `hostadam._runtime.Runtime`, which takes its attributes."""
 
     def __init__(self, num_threads: Any, max_grad_norm: Any, grad_norm_group: Any) -> None:
         self.num_threads = num_threads
@@ -24,11 +57,7 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
     state = dict(state)
     if "_runtime" in state:
         settings = dict(vars(state.pop("_runtime")))
-        state["hostadam_settings"] = {
-            **_LATER_SETTINGS,
-            **settings,
-            "profile": {"int_steps": settings["int_steps"]},
-        }
+        state["hostadam_settings"] = {**settings, "profile": {"int_steps": settings["int_steps"]}}
     return state
 
 

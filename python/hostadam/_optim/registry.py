@@ -4,18 +4,26 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from hostadam._config import Config
+
 # Some framework functions work for an optimizer without being told which.
 live: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_listeners: list[Callable[[], object]] = []
+_listeners: list[Callable[[Config, bool], object]] = []
 
 
-def on_each_optimizer(listener: Callable[[], object]) -> None:
-    """Has `listener` called whenever an optimizer has been built or unpickled."""
+def on_each_change(listener: Callable[[Config, bool], object]) -> None:
+    """Has `listener` given an optimizer's options, and whether it is new or has changed them."""
     _listeners.append(listener)
 
 
 def add(optimizer: Any) -> None:
-    optimizer._runner.bind(optimizer)
+    optimizer._runner.register()
     live.add(optimizer)
+    note_change(optimizer, is_new=True)
+
+
+def note_change(optimizer: Any, is_new: bool = False) -> None:
+    """The listeners come first, since they find out what wraps the parameters."""
     for listener in _listeners:
-        listener()
+        listener(optimizer._runner.config, is_new)
+    optimizer._runner.residence.follow(optimizer.param_groups, optimizer.state)

@@ -3,13 +3,12 @@
 hostadam is imported only once the process has imported torch, which many helpers never do.
 """
 
-import atexit
 import importlib.machinery
 import os
 import sys
+from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_NOTICE = os.environ.get("HOSTADAM_RUN_NOTICE", "")
 
 
 def _import_hostadam(_: object) -> None:
@@ -26,12 +25,12 @@ def _enable(_: object) -> None:
     run.enable_in_this_process()
 
 
-def _print_notice() -> None:
-    """The command's own process can print it before the shell's prompt or the container's end."""
-    if _NOTICE.endswith(f".{os.getpid()}") and os.path.exists(_NOTICE):
-        with open(_NOTICE) as notice:
-            print(notice.read(), end="", file=sys.stderr)
-        os.remove(_NOTICE)
+def _load(name: str) -> ModuleType:
+    """Loads a module by its path, because importing the package would import torch."""
+    module = ModuleType(f"_hostadam_{name}")
+    path = f"{_HERE}/../_frameworks/{name}.py"
+    importlib.machinery.SourceFileLoader(module.__name__, path).exec_module(module)
+    return module
 
 
 def _run_the_environments_sitecustomize() -> None:
@@ -44,13 +43,9 @@ def _run_the_environments_sitecustomize() -> None:
         spec.loader.exec_module(module_from_spec(spec))
 
 
-# It is loaded by its path, because importing the package would import torch.
-_imports = type(sys)("_hostadam_imports")
-importlib.machinery.SourceFileLoader(
-    _imports.__name__, f"{_HERE}/../_frameworks/imports.py"
-).exec_module(_imports)
+_imports = _load("imports")
 # These are two steps, since it may be the program's own `import hostadam` that imports torch.
 _imports.when_imported("torch", _import_hostadam)
 _imports.when_imported("hostadam", _enable)
-atexit.register(_print_notice)
+_load("notice").listen()
 _run_the_environments_sitecustomize()

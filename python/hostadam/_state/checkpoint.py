@@ -16,6 +16,7 @@ from hostadam._torch import layouts, shards
 
 FORMAT_KEY = "hostadam_format"
 FORMAT_VERSION = 2
+PLACEMENT_KEY = "hostadam_gpu_state"
 _DECAY_MODE = "decoupled_weight_decay"
 
 
@@ -37,6 +38,8 @@ class Checkpoint(NamedTuple):
     entries: list[SavedEntry]
     # As in torch, state that belongs to no parameter is kept.
     unclaimed: dict[Any, Any]
+    # These are the positions of the parameters whose state was on a GPU, if they were recorded.
+    gpu_state: list[int] | None = None
 
 
 def exported_entry(entry: Any) -> Any:
@@ -50,8 +53,10 @@ def exported(state: Mapping[Any, Any]) -> dict[Any, Any]:
     return {owner: exported_entry(entry) for owner, entry in state.items()}
 
 
-def mark(saved_groups: list[Group], live_groups: list[Group]) -> None:
+def mark(saved_groups: list[Group], live_groups: list[Group], gpu_state: list[int] | None) -> None:
     """Writes the format into each group, since frameworks drop unknown keys at the top level."""
+    if gpu_state is not None and saved_groups:
+        saved_groups[0][PLACEMENT_KEY] = gpu_state
     for saved, live in zip(saved_groups, live_groups, strict=False):
         # A distributed load demands every key that a save would write. Sharded fp32 state is
         # exactly torch's, and goes unmarked so that torch's checkpoints load.
@@ -68,6 +73,14 @@ def _check_version(saved: Group) -> None:
             f"the checkpoint has format {version!r}, but this hostadam reads formats up to "
             f"{FORMAT_VERSION}; upgrade hostadam"
         )
+
+
+def _recorded_gpu_state(saved_groups: Any) -> list[int] | None:
+    first = next(iter(saved_groups), None)
+    found = first.get(PLACEMENT_KEY) if isinstance(first, dict) else None
+    if found is None or (isinstance(found, list) and all(type(i) is int and i >= 0 for i in found)):
+        return found
+    raise ValueError(f"the saved {PLACEMENT_KEY} must be a list of positions, but is {found!r}")
 
 
 def _check_keys(keys: list[Any], params: list[Tensor], saved_state: Mapping[Any, Any]) -> None:
@@ -90,7 +103,8 @@ def _is_deepspeeds(saved: Group) -> bool:
 
 
 def _merged_group(saved: Group, live: Group, defaults: Group, keep_decay_mode: bool) -> Group:
-    settings = {k: copy.deepcopy(v) for k, v in saved.items() if k not in ("params", FORMAT_KEY)}
+    not_settings = "params", FORMAT_KEY, PLACEMENT_KEY
+    settings = {k: copy.deepcopy(v) for k, v in saved.items() if k not in not_settings}
     if missing := [key for key in ("lr", "betas") if key not in saved]:
         raise ValueError(f"a saved parameter group lacks {' and '.join(missing)}")
     names = saved.get("param_names", [])
@@ -152,7 +166,7 @@ def read(
             f"where the optimizer has {len(live_groups)}"
         )
 
-    checkpoint = Checkpoint([], [], dict(saved_state))
+    checkpoint = Checkpoint([], [], dict(saved_state), _recorded_gpu_state(saved_groups))
     # All of bitsandbytes' Adams decay in the decoupled way, and their groups do not say so.
     implied = {_DECAY_MODE: True} if any(map(foreign.is_bitsandbytes, saved_state.values())) else {}
     for index, (saved, live) in enumerate(zip(saved_groups, live_groups, strict=True)):

@@ -26,6 +26,8 @@ class Wanted(NamedTuple):
     source: State
     amsgrad: bool
     precision: Precision
+    # State on the parameter's GPU has the default format, so that any budget can load it.
+    on_gpu: bool = False
     # For a load, this is given each key and tensor that the kernel could use in place. It returns
     # the tensor to keep, or None to have it copied. A step keeps them all.
     keep: Keep | None = None
@@ -34,15 +36,16 @@ class Wanted(NamedTuple):
 
 
 class Conversion:
-    """A step gets every array of its format, and a load only those that its source has."""
+    """The arrays that one state needs: its format's for a step, and its source's for a load."""
 
     def __init__(self, wanted: Wanted, profile: Profile) -> None:
         self.param, self._amsgrad = wanted.param, wanted.amsgrad
         self._is_load = wanted.keep is not None
         self.is_delegated = shards.is_delegated(self.param)
-        self._precision = (
-            Precision() if self.is_delegated else schema.precision_for(self.param, wanted.precision)
-        )
+        self._precision = schema.precision_for(self.param, wanted.precision)
+        if self.is_delegated or wanted.on_gpu:
+            self._precision = Precision()
+        self._on_gpu = wanted.on_gpu
         self.source = entries.in_force(wanted.source, self.param)
         self.decode = wanted.decode
         self.recodes = self.decode is not None or self._recodes()
@@ -52,10 +55,11 @@ class Conversion:
         if "step" in self.source or not self._is_load:
             steps = self.source.get("step", 0)
             self.result["step"] = entries.counter(steps, profile.int_steps, self.param)
-        # Each of these arrays gets a new block, and the values of its tensor if it has one.
+        # Each of these arrays gets new memory, and the values of its tensor if it has one.
         self.missing: list[tuple[Array, Tensor | None]] = []
+        side = {"device": shards.local(self.param).device} if wanted.on_gpu else {}
         for array in self._arrays():
-            self._keep_or_add(array, wanted.keep)
+            self._keep_or_add(array._replace(**side), wanted.keep)
 
     def _recodes(self) -> bool:
         """Int8 blocks follow the order in memory, so a change of layout is a conversion too."""
@@ -106,6 +110,7 @@ class Conversion:
         )
         is_direct = (
             self.decode is None
+            and not self._on_gpu
             and not (from_int8 and to_int8)
             and all(array.is_met_by(self.source[array.key]) for array in arrays)
         )

@@ -1,9 +1,9 @@
-"""Copies a checked state dict into the pool, so that the optimizer depends on none of it."""
+"""Copies a checked state dict into the store, so that the optimizer depends on none of it."""
 
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,7 +15,7 @@ from hostadam._state import checkpoint, entries, pool, schema
 from hostadam._state.checkpoint import Checkpoint, SavedEntry
 from hostadam._state.conversion import Wanted
 from hostadam._state.profile import Profile
-from hostadam._state.store import Store, host_arrays
+from hostadam._state.store import Store, arrays_of, host_arrays
 from hostadam._torch import shards
 
 # Freed heap memory goes back to the system after about this many bytes have been released.
@@ -40,7 +40,7 @@ def private_dicts() -> Iterator[None]:
 
 def _is_same_memory(a: Tensor, b: Any) -> bool:
     a, b = shards.local(a), shards.local(b)
-    if pool.block_of(b) is None:
+    if b is None or (b.is_cpu and pool.block_of(b) is None):
         return False
     return all(f(a) == f(b) for f in (Tensor.data_ptr, Tensor.size, Tensor.stride, Tensor.type))
 
@@ -54,24 +54,26 @@ def _keep(live: Mapping[str, Any], profile: Profile, key: str, value: Tensor) ->
     return value if profile.keeps_views and can_be_used else None
 
 
-def _wanted(
-    saved: SavedEntry, precision: Precision, state: Mapping[Tensor, Any], profile: Profile
-) -> Wanted:
+def _source(saved: SavedEntry) -> schema.State:
     source = {
         key: value if key in (*schema.KEYS, "step") else copy.deepcopy(value)
         for key, value in saved.entry.items()
     }
     if saved.steps is not None:
         source["step"] = saved.steps
-    keep = functools.partial(_keep, host_arrays(state.get(saved.param)), profile)
-    return Wanted(saved.param, source, True, precision, keep, saved.decode)
+    return source
 
 
 class Load:
-    """Construction reserves the memory and changes nothing. `finish` replaces the state."""
+    """A load whose memory has been reserved, which has changed nothing until `finish`."""
 
     def __init__(
-        self, saved: Checkpoint, state: Mapping[Tensor, Any], store: Store, profile: Profile
+        self,
+        saved: Checkpoint,
+        state: Mapping[Tensor, Any],
+        store: Store,
+        profile: Profile,
+        on_gpu: Callable[[Tensor], bool],
     ) -> None:
         self._saved, self._store = saved, store
         self._releases = _is_private.get() and not profile.keeps_views
@@ -81,7 +83,11 @@ class Load:
             for group, precision in zip(saved.groups, map(Precision.of, saved.groups), strict=True)
             for param in group["params"]
         }
-        wanted = [_wanted(one, precisions[one.param], state, profile) for one in saved.entries]
+        wanted = []
+        for one in saved.entries:
+            keep = functools.partial(_keep, arrays_of(state.get(one.param)), profile)
+            form = precisions[one.param], on_gpu(one.param)
+            wanted.append(Wanted(one.param, _source(one), True, *form, keep, one.decode))
         self._reservation = store.reserve_load(wanted, profile, state, self._releases)
 
     def finish(self, state: MutableMapping[Any, Any]) -> None:
@@ -102,18 +108,15 @@ class Load:
         state.update(self._unclaimed)
 
 
-def move_into_pool(
-    groups: list[Group], state: MutableMapping[Any, Any], store: Store, profile: Profile
-) -> None:
-    """Loads the state of an optimizer that has just been unpickled, and releases the original."""
-    saved = Checkpoint(groups, [], {})
+def as_checkpoint(
+    groups: list[Group], state: Mapping[Any, Any], gpu_state: list[int] | None
+) -> Checkpoint:
+    """Presents the state of an optimizer that has just been unpickled for a load."""
+    saved = Checkpoint(groups, [], {}, gpu_state)
     for group in groups:
         for param in dict.fromkeys(filter(state.__contains__, group["params"])):
             # An entry that is invalid stays as it is, for the next step to report.
             with contextlib.suppress(ValueError):
                 entries.check(state[param], param)
                 saved.entries.append(SavedEntry(param, state[param]))
-    moved: dict[Any, Any] = {}
-    with private_dicts():
-        Load(saved, {}, store, profile._replace(keeps_views=False)).finish(moved)
-    state.update(moved)
+    return saved

@@ -24,12 +24,14 @@ NOT_INHERITED = (
 
 
 class _Backing(NamedTuple):
+    """A block of the pool, and the address that its storage had."""
+
     block: _core.Block
     address: int
 
 
 class _Storages:
-    """Remembers the block behind each of some storages, for as long as that storage lives."""
+    """A record of the block behind each of some storages, for as long as that storage lives."""
 
     def __init__(self) -> None:
         self._backings: dict[weakref.ref[UntypedStorage], _Backing] = {}

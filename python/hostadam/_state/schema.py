@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,27 +13,35 @@ from hostadam._options import Precision
 from hostadam._torch import layouts, shards
 
 State = dict[str, Any]
+States = MutableMapping[Tensor, Any]
 
 # The binding finds interned keys sooner.
 _FIELDS = {sys.intern(field.key): field for field in _core.STATE_FIELDS}
 
 
 class Array(NamedTuple):
-    """One state tensor as the kernel needs it: on the host, and laid out like `like`."""
+    """One state tensor as its update needs it, which is laid out like `like`."""
 
     key: str
     like: Tensor
     dtype: torch.dtype
+    device: torch.device = torch.device("cpu")
 
     @property
     def nbytes(self) -> int:
         return int(shards.local(self.like).numel()) * self.dtype.itemsize
 
     def is_met_by(self, value: Tensor) -> bool:
-        """Whether the kernel can update `value` where it is."""
+        """Whether the update can write `value` where it is."""
         value = shards.local_array(value)
         strides = layouts.dense_strides(shards.local(self.like))
-        return value.is_cpu and value.dtype == self.dtype and layouts.has_strides(value, strides)
+        is_same_kind = (value.device, value.dtype) == (self.device, self.dtype)
+        return is_same_kind and layouts.has_strides(value, strides)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Returns the `state_dtype` of moments that have this dtype."""
+    return _options.state_dtype("state_dtype", dtype)
 
 
 def native_dtype(state_dtype: str) -> _core.StateDType:
@@ -113,6 +121,11 @@ def arrays(
     return [Array(key, like(key, param), dtype) for key, dtype in found.items()]
 
 
+def has_maximum(state: Mapping[str, Any], amsgrad: bool) -> bool:
+    """A maximum that amsgrad has left behind is kept, as in torch."""
+    return amsgrad or not state.keys().isdisjoint(KEYS_BY_USE["amsgrad"])
+
+
 def moment_arrays(param: Tensor, state_dtype: str) -> list[Array]:
     return [Array(key, like(key, param), dtype) for key, dtype in dtypes(state_dtype).items()]
 
@@ -140,7 +153,7 @@ def precision_of(state: Mapping[str, Any], chosen: Precision) -> Precision:
     moments = state.get(INT8_MOMENTS[0], state.get(FLOAT_MOMENTS[0]))
     low_bits = next((state[key] for key in WEIGHT_PRECISION if key in state), None)
     return Precision(
-        chosen.state_dtype if moments is None else _options.state_dtype(moments.dtype),
+        chosen.state_dtype if moments is None else dtype_name(moments.dtype),
         chosen.weight_bits if low_bits is None else 24 if low_bits.dtype == torch.int8 else 32,
     )
 

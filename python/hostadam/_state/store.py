@@ -1,4 +1,4 @@
-"""The only code that allocates, converts and counts the arrays in host memory.
+"""The only code that allocates, converts and counts the state's arrays, on either side.
 
 Each operation first plans its arrays, then has the memory checked and reserved, and only then
 writes. An error before that point changes nothing.
@@ -14,6 +14,7 @@ from torch import Tensor
 from hostadam import _core, _options
 from hostadam._host import memory
 from hostadam._options import Precision
+from hostadam._placement import cost
 from hostadam._state import low_bits, pool, schema
 from hostadam._state.conversion import Conversion, Wanted
 from hostadam._state.int8_entry import Int8Entry
@@ -27,11 +28,15 @@ _MMAP_ADVICE = (
 )
 
 
-def host_arrays(entry: Any) -> dict[str, Tensor]:
-    """Returns this rank's parts of the arrays of one parameter's state that are on the host."""
+def arrays_of(entry: Any) -> dict[str, Tensor]:
+    """Returns this rank's parts of the arrays of one parameter's state."""
     items = entry.items() if isinstance(entry, dict) else ()
     parts = {key: shards.local(value) for key, value in items if key in schema.KEYS}
-    return {key: part for key, part in parts.items() if isinstance(part, Tensor) and part.is_cpu}
+    return {key: part for key, part in parts.items() if isinstance(part, Tensor)}
+
+
+def host_arrays(entry: Any) -> dict[str, Tensor]:
+    return {key: part for key, part in arrays_of(entry).items() if part.is_cpu}
 
 
 def host_bytes(state: Mapping[Any, Any]) -> dict[str, int]:
@@ -41,6 +46,10 @@ def host_bytes(state: Mapping[Any, Any]) -> dict[str, int]:
         use: sum(arrays[key].nbytes for arrays in found for key in keys if key in arrays)
         for use, keys in schema.KEYS_BY_USE.items()
     }
+
+
+def _is_on_the_host(array: Array) -> bool:
+    return array.device.type == "cpu"
 
 
 def _bytes_freed_by_dropping(state: Mapping[Any, Any]) -> int:
@@ -60,7 +69,8 @@ def _alternatives(arrays: list[Array], profile: Profile) -> dict[str, int]:
     params = [array.like for array in arrays if array.key in first_moments]
     elements = sum(shards.local(param).numel() for param in params)
     return {
-        f"state_dtype={name!r}": rest + int(elements * schema.bytes_per_element(name))
+        f"state_dtype={name!r}": rest
+        + int(elements * cost.state_bytes(torch.float32, Precision(name)))
         for name in _options.STATE_DTYPES
         if profile.allows(name)
         and not any(schema.refusal(param, Precision(name)) for param in params)
@@ -76,19 +86,19 @@ def _copy(source: Tensor, target: Tensor) -> None:
 
 def _convert_moments(source: dict[str, Tensor], target: dict[str, Tensor]) -> None:
     first, other = (next(iter(moments.values())) for moments in (source, target))
-    formats = [schema.native_dtype(_options.state_dtype(t.dtype)) for t in (first, other)]
+    formats = [schema.native_dtype(schema.dtype_name(t.dtype)) for t in (first, other)]
     _core.convert_moments(first, source, formats[0], target, formats[1])
 
 
 class Reservation(NamedTuple):
-    """Conversions whose memory has been checked and reserved, but not yet touched."""
+    """The conversions whose memory has been checked and reserved, but not yet touched."""
 
     conversions: list[Conversion]
     blocks: list[_core.Block]
 
 
 class Store:
-    """It is handed the state at each call and never keeps it, since users may replace it."""
+    """The allocator and converter of state. It never keeps the state, which users may replace."""
 
     def __init__(self, engine: _core.Engine, numa_node: int) -> None:
         self._engine = engine
@@ -134,6 +144,7 @@ class Store:
         self, conversions: list[Conversion], profile: Profile, freed: int = 0, advice: str = ""
     ) -> Reservation:
         arrays = [array for conversion in conversions for array, _ in conversion.missing]
+        arrays = list(filter(_is_on_the_host, arrays))
         sizes = [array.nbytes for array in arrays]
         scratch = max((conversion.scratch_bytes for conversion in conversions), default=0)
         # If this rank frees memory, the others may be about to, so nothing is assumed of them.
@@ -143,9 +154,11 @@ class Store:
     def fill(self, reservation: Reservation) -> Iterator[State]:
         """Yields each new state in turn, and keeps no reference to its source."""
         conversions, blocks = reservation
-        is_zeros = [value is None for conversion in conversions for _, value in conversion.missing]
+        missing = (pair for conversion in conversions for pair in conversion.missing)
+        is_zeros = [value is None for array, value in missing if _is_on_the_host(array)]
         # A copy touches its own pages, and finds them in the cache just after they are zeroed.
-        self._engine.first_touch(list(itertools.compress(blocks, is_zeros)))
+        if any(is_zeros):
+            self._engine.first_touch(list(itertools.compress(blocks, is_zeros)))
         unused = iter(blocks)
         conversions.reverse()
         while conversions:
@@ -156,7 +169,10 @@ class Store:
         # State that was made under inference mode could never be edited outside it.
         with torch.inference_mode(False), torch.no_grad():
             for array, value in conversion.missing:
-                tensor = pool.tensor_over(next(blocks), array)
+                if _is_on_the_host(array):
+                    tensor = pool.tensor_over(next(blocks), array)
+                else:
+                    tensor = torch.zeros_like(shards.local(array.like), dtype=array.dtype)
                 if value is not None:
                     _copy(shards.local_array(value), tensor)
                 state[array.key] = shards.sharded_like(array.like, tensor)
@@ -165,11 +181,8 @@ class Store:
                 self._recode(param, {**conversion.source, **decoded}, state)
             if conversion.is_delegated:
                 conversion.add_torchs_arrays()
-        return (
-            Int8Entry(state, self._decoded_for_the_user)
-            if schema.INT8_MOMENTS[0] in state
-            else state
-        )
+        is_int8 = schema.INT8_MOMENTS[0] in state
+        return Int8Entry(state, self._decoded_for_the_user) if is_int8 else state
 
     def _on_the_host(self, arrays: list[Array], source: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns the source's tensors, or copies of those that the kernel cannot read."""
@@ -184,7 +197,8 @@ class Store:
         codes = state[schema.INT8_MOMENTS[0]]
         source = self._on_the_host(schema.moment_arrays(codes, "int8"), state)
         model = source[schema.INT8_MOMENTS[0]]
-        if into is None or not layouts.has_strides(into[schema.FLOAT_MOMENTS[0]], model.stride()):
+        first: Any = into and into[schema.FLOAT_MOMENTS[0]]
+        if into is None or not (first.is_cpu and layouts.has_strides(first, model.stride())):
             arrays = schema.moment_arrays(model, "float32")
             into = dict(zip(schema.FLOAT_MOMENTS, self.allocate(arrays, zeroed=False), strict=True))
         _convert_moments(source, into)

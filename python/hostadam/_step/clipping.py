@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hostadam import _core
-from hostadam._step import norm_groups
-from hostadam._torch import layouts, private, shards
+from hostadam._torch import layouts, norm_groups, private, shards
 
 
 def _squared_norms(grads: list[Any], engine: _core.Engine) -> list[float]:

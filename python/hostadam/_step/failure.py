@@ -9,7 +9,7 @@ _PARTIAL = "the step failed with only some tensors updated"
 
 
 class FailureLatch:
-    """Once it is set, the optimizer refuses to step or save until a state dict is loaded."""
+    """A mark that makes the optimizer refuse to step or save until a state dict is loaded."""
 
     def __init__(self) -> None:
         self._reason: str | None = None

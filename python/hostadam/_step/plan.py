@@ -1,7 +1,7 @@
 """Checks every tensor of a step and collects them in a native batch. A plan writes no weight."""
 
 from collections import defaultdict
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from itertools import islice
 from operator import is_
 from typing import Any, NamedTuple
@@ -11,17 +11,16 @@ from torch import Tensor
 
 from hostadam import _core, _options
 from hostadam._options import Group, Precision
+from hostadam._placement import gpu_budget
 from hostadam._state import entries, schema
 from hostadam._state.conversion import Wanted
 from hostadam._state.profile import Profile
-from hostadam._state.store import Store
-from hostadam._step.delegated import Delegated
+from hostadam._state.schema import States
+from hostadam._state.store import Store, arrays_of
 from hostadam._step.failure import FailureLatch
-from hostadam._step.gpu_state import GpuState
-from hostadam._step.gpu_update import OnGpu
+from hostadam._step.residence import Residence
+from hostadam._step.torch_lanes import FusedLane, PlainLane
 from hostadam._torch import layouts, shards
-
-States = MutableMapping[Tensor, Any]
 
 
 class GroupSettings(NamedTuple):
@@ -33,20 +32,12 @@ class GroupSettings(NamedTuple):
 
     @staticmethod
     def of(group: Group, index: int) -> "GroupSettings":
-        return GroupSettings(
-            _options.kernel_options(group, index),
-            _options.flag("amsgrad", group["amsgrad"]),
-            Precision.of(group),
-        )
+        return GroupSettings(*_options.kernel_options(group, index), Precision.of(group))
 
     def for_param(self, param: Tensor) -> "GroupSettings":
         """The format of a DTensor may differ from that of its group."""
         precision = schema.precision_for(param, self.precision)
         return self if precision is self.precision else self._replace(precision=precision)
-
-
-# It is given a gradient that is a tensor subclass, and returns what the kernel is to read.
-ReadGradient = Callable[[Tensor], Any]
 
 
 class _GroupPlan:
@@ -70,7 +61,7 @@ class _GroupPlan:
             self.params, self.grads = _core.with_gradients(dict.fromkeys(self.params))
             self.states = list(map(state.get, self.params))
 
-    def take_local_parts(self, read_gradient: ReadGradient) -> None:
+    def take_local_parts(self, read_gradient: Callable[[Tensor], Any]) -> None:
         self.weights = self.params.copy()
         if not set(map(type, self.params)).issubset(shards.PLAIN_TYPES):
             self._is_plain = False
@@ -79,25 +70,28 @@ class _GroupPlan:
         if not set(map(type, self.grads)).issubset(shards.PLAIN_TYPES):
             self.grads = [read_gradient(g) if layouts.is_opaque(g) else g for g in self.grads]
 
-    def add_to(self, batch: _core.Batch) -> list[int]:
-        """Returns the positions that the batch could not take as they are."""
+    def add_to(self, batch: _core.Batch, on_gpu: set[int]) -> list[int]:
+        """Returns the positions that the batch could not take as they are, or is not to take."""
+        states = self.states
+        if on_gpu:
+            states = [
+                None if id(p) in on_gpu else s for p, s in zip(self.params, states, strict=True)
+            ]
         if self._is_plain:
-            return batch.add(self.weights, self.grads, self.states, *self.settings)
+            return batch.add(self.weights, self.grads, states, *self.settings)
         left_out = []
         for i, param in enumerate(self.params):
-            state, settings = shards.local_state(self.states[i]), self.settings.for_param(param)
+            state, settings = shards.local_state(states[i]), self.settings.for_param(param)
             if batch.add([self.weights[i]], [self.grads[i]], [state], *settings):
                 left_out.append(i)
         return left_out
 
-    def check(self, i: int) -> Delegated | None:
-        """Raises ValueError unless this parameter can be updated, by torch if one is returned."""
-        param, grad, delegated = self.params[i], self.grads[i], None
+    def check(self, i: int) -> None:
+        """Raises ValueError unless this parameter can be updated."""
+        param, grad = self.params[i], self.grads[i]
         try:
             if shards.is_delegated(param):
-                assert param.grad is not None
-                delegated = Delegated(param, param.grad, *self.settings[:2])
-                delegated.check()
+                PlainLane.check(param)
             elif not isinstance(grad, _core.GradientBuffer):
                 layouts.check_pair(self.weights[i], grad)
             else:
@@ -107,11 +101,11 @@ class _GroupPlan:
                 entries.check(self.states[i], param)
         except ValueError as error:
             raise self.error(i, error) from None
-        return delegated
 
-    def wanted(self, i: int) -> Wanted:
-        _, amsgrad, precision = self.settings
-        return Wanted(self.params[i], self.states[i] or {}, amsgrad, precision)
+    def wanted(self, i: int, on_gpu: bool) -> Wanted:
+        (_, amsgrad, precision), entry = self.settings, self.states[i] or {}
+        amsgrad = schema.has_maximum(entry, amsgrad) if on_gpu else amsgrad
+        return Wanted(self.params[i], entry, amsgrad, precision, on_gpu)
 
     def restride(self, i: int, batch: _core.Batch) -> None:
         """Replaces a weight or a gradient whose layout the kernel cannot walk with a copy."""
@@ -152,7 +146,6 @@ class ReadyPlan:
     It makes the same update as `FullPlan`, at little more than half the fixed cost.
     """
 
-    needs_preparing = False
     has_other_writes = False
 
     def __init__(self, batch: _core.Batch) -> None:
@@ -168,45 +161,42 @@ class ReadyPlan:
 
 
 class FullPlan:
-    """Most tensors go straight into the batch. Python looks only at those that it leaves out."""
+    """A step that Python has read, looking closely only at what the batch leaves out."""
 
-    def __init__(
-        self,
-        groups: list[Group],
-        state: States,
-        takes_strided: bool,
-        read_gradient: ReadGradient,
-        gpu_state: GpuState,
-    ) -> None:
-        self._state, self._takes_strided = state, takes_strided
+    def __init__(self, groups: list[Group], state: States, residence: Residence) -> None:
+        self._state, self._on_gpu = state, residence.placer.with_state_on_the_gpu()
+        # The background queue takes only contiguous weights.
+        self._takes_strided = not residence.config.overlap
         self._groups = [_GroupPlan(index, group) for index, group in enumerate(groups)]
         keys, values = iter(state), iter(state.values())
         for group in self._groups:
             group.find_states(state, keys, values)
         for group in self._groups:
-            group.take_local_parts(read_gradient)
+            group.take_local_parts(residence.gradients.readable)
 
         # These are new, or have a layout or a state that the kernel cannot take as it is.
         self._unready: list[tuple[_GroupPlan, int]] = []
-        self._delegated: list[tuple[_GroupPlan, int, Delegated]] = []
-        self._on_gpus: list[tuple[_GroupPlan, int]] = []
-        # These are the updates that torch does, each with the state that it writes.
-        self.delegated: list[tuple[Delegated | OnGpu, schema.State]] = []
+        self._for_torch: list[tuple[_GroupPlan, int, PlainLane | FusedLane]] = []
+        slice_elements = gpu_budget.slice_elements(residence.config.gpu_state_bytes)
         for group, i in self._collect():
-            if (delegated := group.check(i)) is not None:
-                self._delegated.append((group, i, delegated))
-            elif (param := group.params[i]) in gpu_state:
-                self._on_gpus.append((group, i))
-                update = gpu_state.update_for(param, group.grads[i], *group.settings[:2])
-                self.delegated.append((update, group.states[i]))
+            group.check(i)
+            param, (options, amsgrad, _) = group.params[i], group.settings
+            if shards.is_delegated(param):
+                assert param.grad is not None
+                self._for_torch.append((group, i, PlainLane(param, param.grad, options, amsgrad)))
+            elif id(param) in self._on_gpu:
+                lane = FusedLane(param, group.grads[i], options, amsgrad, slice_elements)
+                self._for_torch.append((group, i, lane))
             else:
                 self._unready.append((group, i))
+        # `prepare` gives each of these updates the state that it writes.
+        self.torch_lanes: list[tuple[PlainLane | FusedLane, schema.State]] = []
         # Each pair has a non-contiguous weight, and the copy of it that the kernel updates.
         self.copied_weights: list[tuple[Tensor, Tensor]] = []
 
     @property
     def needs_preparing(self) -> bool:
-        return bool(self._unready or self._delegated or self._on_gpus)
+        return bool(self._unready or self._for_torch)
 
     @property
     def has_unready_tensors(self) -> bool:
@@ -215,7 +205,7 @@ class FullPlan:
     @property
     def has_other_writes(self) -> bool:
         """Whether the step writes anything outside its batch."""
-        return bool(self.delegated or self.copied_weights)
+        return bool(self.torch_lanes or self.copied_weights)
 
     @property
     def params(self) -> list[Tensor]:
@@ -227,23 +217,24 @@ class FullPlan:
         return self.params, [grad for group in self._groups for grad in group.grads]
 
     def delegated_names(self) -> list[str]:
-        return [group.describe(i) for group, i, _ in self._delegated]
+        return [group.describe(i) for group, i, lane in self._for_torch if type(lane) is PlainLane]
 
     def state_bytes_on_a_gpu(self) -> int:
         """Counts the state of the kernel's parameters that something has moved off the host."""
-        states = (group.states[i] or {} for group, i in self._unready)
-        parts = (shards.local(v) for s in states for key, v in s.items() if key in schema.KEYS)
-        return sum(part.nbytes for part in parts if isinstance(part, Tensor) and part.is_cuda)
+        parts = (part for group, i in self._unready for part in arrays_of(group.states[i]).values())
+        return sum(part.nbytes for part in parts if part.is_cuda)
 
-    def check_copyable(self) -> None:
+    def check_for_segments(self) -> None:
         for group in self._groups:
             for i, weight in enumerate(group.weights):
                 if not (weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()):
-                    raise group.error(i, "bf16_copy needs contiguous float32 parameters on the CPU")
+                    raise group.error(i, "only a contiguous float32 CPU parameter has segments")
 
     def _collect(self) -> list[tuple[_GroupPlan, int]]:
         self.batch = _core.Batch(self._takes_strided)
-        return [(group, i) for group in self._groups for i in group.add_to(self.batch)]
+        return [
+            (group, i) for group in self._groups for i in group.add_to(self.batch, self._on_gpu)
+        ]
 
     def prepare(self, store: Store, profile: Profile, latch: FailureLatch) -> None:
         """Creates or converts the state that the step needs. An error changes nothing."""
@@ -252,16 +243,17 @@ class FullPlan:
             group.restride(i, self.batch)
             if group.weights[i] is not weight:
                 self.copied_weights.append((weight, group.weights[i]))
-        places = [*self._unready, *((group, i) for group, i, _ in self._delegated)]
-        states = store.prepare([group.wanted(i) for group, i in places], profile)
+        others = [(group, i) for group, i, _ in self._for_torch]
+        places = [*self._unready, *others]
+        wanted = [group.wanted(i, id(group.params[i]) in self._on_gpu) for group, i in places]
+        states = store.prepare(wanted, profile)
 
         latch.begin_writes()
         for (group, i), state in zip(places, states, strict=True):
             group.install(i, state, self._state)
         latch.end_writes()
 
-        self.delegated += [(delegated, group.states[i]) for group, i, delegated in self._delegated]
-        others = [*self._on_gpus, *((group, i) for group, i, _ in self._delegated)]
+        self.torch_lanes = [(lane, group.states[i]) for group, i, lane in self._for_torch]
         for group, i in sorted(others, key=lambda place: -place[1]):
             group.remove(i)
         for group, i in self._collect() if self._unready else ():

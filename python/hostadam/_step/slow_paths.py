@@ -9,6 +9,8 @@ _log = logging.getLogger("hostadam")
 
 
 class SlowPathLog:
+    """A record of the slow paths that the user has been told of."""
+
     def __init__(self) -> None:
         self._has_named_delegated = self._has_named_moved = False
 

@@ -1,6 +1,5 @@
 """The times that `opt.stats()` and torch.profiler report."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,21 +11,20 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _ENGINE_PHASES = ("waiting", "copy_in", "update", "copy_out")
 
-# Each element has the seconds of one native call, in the order of _ENGINE_PHASES.
-NativeSeconds = list[tuple[float, ...]]
+# It has the seconds of each of _ENGINE_PHASES, or nothing if step() did not wait for the engine.
+NativeSeconds = tuple[float, ...]
 
 
 class StepTimes(NamedTuple):
-    """The seconds of one step. They are added up only when someone asks."""
+    """The seconds of one step."""
 
     total: float
     norm: float
-    calls: NativeSeconds
+    engine: NativeSeconds
 
     def report(self) -> dict[str, float]:
-        parts = {"norm": self.norm}
-        for i, phase in enumerate(_ENGINE_PHASES):
-            parts[phase] = math.fsum(call[i] for call in self.calls)
+        phases = zip(_ENGINE_PHASES, self.engine or [0.0] * len(_ENGINE_PHASES), strict=True)
+        parts = {"norm": self.norm, **dict(phases)}
         return {"total": self.total, **parts, "other": self.total - sum(parts.values())}
 
 

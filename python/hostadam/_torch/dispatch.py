@@ -16,7 +16,7 @@ leaves = _pytree.tree_leaves
 
 
 class Geometry(NamedTuple):
-    """These are the arguments of `as_strided`."""
+    """The arguments of `as_strided`."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -33,7 +33,7 @@ def without_memory(
 
 
 class Operator(NamedTuple):
-    """What an operator's schema says that it does to its arguments."""
+    """The effects on its arguments that an operator's schema declares."""
 
     # This is the name without its namespace, its overload and the prefix of a foreach operator.
     name: str

@@ -1,6 +1,7 @@
 """Sharded and wrapped parameters. The kernel sees only the plain tensor inside them."""
 
 import dataclasses
+import sys
 from typing import Any, cast
 
 import torch
@@ -9,17 +10,20 @@ from torch import Tensor
 from hostadam._torch import layouts
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+FSDP1_MODULE, FSDP1_MARK = "torch.distributed.fsdp._common_utils", "FSDP_FLATTENED"
 # torchao's float8 weight keeps this beside its values, and computes it again after each step.
 _DERIVED_TENSORS = {"_precomputed_scale"}
 
 
 def is_dtensor(tensor: Tensor) -> bool:
-    # By attribute, since importing the class takes seconds.
-    return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
+    # Importing the class takes seconds, and there is no DTensor until someone else has.
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def is_fsdp1(param: Tensor) -> bool:
-    return getattr(param, "_fsdp_flattened", False)
+    """The patch table checks that FSDP1 still has this name for its mark."""
+    mark = getattr(sys.modules.get(FSDP1_MODULE), FSDP1_MARK, None)
+    return mark is not None and bool(getattr(param, mark, False))
 
 
 def is_sharded(param: Tensor) -> bool:
@@ -54,7 +58,7 @@ def local(value: Any) -> Any:
     """
     if type(value) in PLAIN_TYPES:
         return value
-    part = getattr(value, "_local_tensor", value)
+    part = value._local_tensor if is_dtensor(value) else value
     # The result of a collective may not have arrived yet.
     if hasattr(part, "trigger_wait"):
         return part.trigger_wait()

@@ -1,8 +1,6 @@
 """The private names of torch with which overlap watches a model and its backward."""
 
-import sys
-from collections.abc import Callable, Iterable
-from types import FrameType
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -58,36 +56,3 @@ def version(tensor: Tensor) -> int | None:
 def shares_its_storage(tensor: Tensor) -> bool:
     # The tensor has one reference, and the storage's Python object another.
     return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
-
-
-def is_held_elsewhere(holder: dict[str, Any], key: str) -> bool:
-    """Whether anything but `holder[key]` may lead to that tensor's memory."""
-    # The holder has one reference, and the argument another.
-    if sys.getrefcount(holder[key]) > 2:
-        return True
-    value = holder[key]
-    if hasattr(value, "_local_tensor") and sys.getrefcount(value._local_tensor) > 2:
-        return True
-    part = getattr(value, "_local_tensor", value)
-    return type(part) is not Tensor or part.layout != torch.strided or shares_its_storage(part)
-
-
-def current_backward() -> int:
-    """Returns a number for the backward call that this thread is working for, or -1."""
-    return int(torch._C._current_graph_task_id())
-
-
-def is_in_nested_backward() -> bool:
-    """Whether an autograd function has started this backward, as reentrant checkpointing does."""
-    frame: FrameType | None = sys._getframe()
-    is_above_the_engine = False
-    while frame is not None:
-        if is_above_the_engine and frame.f_globals.get("__name__") == "torch.autograd.function":
-            return True
-        is_above_the_engine |= frame.f_code.co_name == "_engine_run_backward"
-        frame = frame.f_back
-    return False
-
-
-def at_the_end_of_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -14,7 +14,7 @@ from hostadam.__main__ import main
 from hostadam._cli import run as run_command
 
 RUN = [sys.executable, "-m", "hostadam", "run", "--"]
-NOTICE = "no optimizer on this machine was taken over"
+NOTICE = "no optimizer was taken over"
 
 
 def test_arguments_and_exit_status_pass_unchanged():
@@ -67,29 +67,46 @@ def test_flags_reach_the_optimizers_of_every_process(tmp_path):
     )
     script = '"$0" "$1/train.py"; PYTHONPATH=$PYTHONPATH:$1 "$0" -c "import hostadam, train"; true'
     flags = ["--state-dtype", "BF16", "--max_grad_norm=1e-1"]
-    result = run("sh", "-c", script, sys.executable, tmp_path, flags=flags, TMPDIR=str(tmp_path))
+    result = run("sh", "-c", script, sys.executable, tmp_path, flags=flags)
     assert result.stdout == "bfloat16 0.1\n" * 2, result.stderr
     assert result.stderr.count("took over torch.optim.adam.Adam") == 2
     assert NOTICE not in result.stderr
-    assert not list(tmp_path.glob("hostadam-run-*"))
 
 
-SPAWNS = (
-    "import subprocess, sys; subprocess.run([sys.executable, '-c', '']); sys.exit('last words')"
-)
+SPAWNS = "import subprocess, sys, torch; subprocess.run([sys.executable, '-c', sys.argv[1]])"
+BUILDS = "import torch; torch.optim.Adam([torch.ones(1)])"
 
 
 @pytest.mark.parametrize(
-    "command",
-    [[sys.executable, "-c", SPAWNS], ["sh", "-c", '"$0" -c "$1"; exit 1', sys.executable, SPAWNS]],
-    ids=["python", "shell"],
+    ("command", "notices"),
+    [
+        ([sys.executable, "-c", "pass"], 1),
+        ([sys.executable, "-c", "1 / 0"], 0),
+        ([sys.executable, "-c", SPAWNS, BUILDS], 0),
+        (["sh", "-c", '"$0" -c pass; "$0" -c "$1" pass; true', sys.executable, SPAWNS], 1),
+    ],
+    ids=["nothing", "a crash", "a child's optimizer", "a script"],
 )
-def test_a_command_with_no_takeover_says_so_once_at_its_end(tmp_path, command):
-    result = run(*command, TMPDIR=str(tmp_path))
-    first, second = result.stderr.splitlines()
-    assert (result.returncode, result.stdout, first) == (1, "", "last words")
-    assert NOTICE in second
-    assert not list(tmp_path.glob("hostadam-run-*"))
+def test_a_job_with_no_takeover_says_so_once_at_its_end(tmp_path, command, notices):
+    assert run(*command, TMPDIR=str(tmp_path)).stderr.count(NOTICE) == notices
+    assert not list(tmp_path.glob("hostadam*"))
+
+
+@pytest.mark.parametrize(
+    ("words", "command", "options"),
+    [
+        ("--overlap true -- job", "job", {"overlap": True}),
+        ("--overlap -- true", "true", {"overlap": True}),
+        ("--overlap job --overlap -- x", "job --overlap -- x", {"overlap": True}),
+        ("--offload_gradients False -- job", "job", {"offload_gradients": False}),
+        ("--bytes-in-flight 1KiB job", "job", {"bytes_in_flight": 1024}),
+    ],
+)
+def test_a_flag_may_have_a_value(monkeypatch, words, command, options):
+    calls = []
+    monkeypatch.setattr(run_command, "run", lambda *arguments: calls.append(arguments))
+    main(["run", *words.split()])
+    assert calls == [(command.split(), options)]
 
 
 def test_each_option_of_the_optimizer_is_a_flag_with_a_description(capsys):
@@ -100,7 +117,7 @@ def test_each_option_of_the_optimizer_is_a_flag_with_a_description(capsys):
     own = inspect.signature(hostadam.AdamW).parameters.keys()
     for name in own - inspect.signature(torch.optim.AdamW).parameters.keys():
         assert f"--{name.replace('_', '-')}" in text
-        assert run_command._help(name), name
+        assert f"{name}: " in hostadam.AdamW.__doc__
 
 
 def test_a_bad_value_is_refused_before_the_command_starts(capsys):

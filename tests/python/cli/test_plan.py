@@ -9,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hostadam
+from hostadam import _options
 from hostadam.__main__ import main
-from hostadam._cli import models, quantities, run, search, sizing
+from hostadam._cli import quantities, run
+from hostadam._placement import search
+from hostadam._placement.job import Job, Machine, Model
 
 GIB = 1 << 30
 ONE_CARD = ["--params", "8B", "--gpu-memory", "24GB"]
@@ -38,8 +41,8 @@ def text_of(capsys):
 @pytest.mark.parametrize(
     ("host", "flags", "bytes_per_parameter"),
     [
-        ("128GB", "", 14),
-        ("96GB", "--state-dtype bfloat16", 10),
+        ("128GB", "--accumulation-dtype bfloat16", 12),
+        ("96GB", "--state-dtype bfloat16 --accumulation-dtype bfloat16", 8),
         ("64GB", "--state-dtype int8 --accumulation-dtype bfloat16", 6.125),
         ("56GB", "--state-dtype int8 --weight-bits 24 --accumulation-dtype bfloat16", 5.125),
         ("48GB", "--state-dtype int8 --weight-bits 16 --accumulation-dtype bfloat16", 4.125),
@@ -68,7 +71,7 @@ def test_hostadam_run_takes_the_command(plan, monkeypatch):
 def test_the_text_has_the_command_the_headroom_the_peers_and_the_warning(text_of):
     text = text_of(*ONE_CARD, "--host-memory", "64GB")
     for part in (
-        "8B bfloat16 parameters, with gradient accumulation, on 1 GPU of 24.0 GiB and 64.0 GiB",
+        "8B bfloat16 parameters, with 8 x 2,048 tokens a step on 1 GPU of 24.0 GiB and 64.0 GiB",
         "hostadam run --overlap --state-dtype int8 --accumulation-dtype bfloat16 -- COMMAND",
         "leaves 6.5 GiB for activations",
         "On the host, 16.9 GiB stay free",
@@ -88,16 +91,21 @@ def test_memory_that_is_filled_to_the_last_byte_does_not_fit(plan):
     assert plan(*ONE_CARD, "--host-memory", needed, "--host-headroom", 0)["options"][0]["fits"]
 
 
-def test_spare_gpu_memory_takes_state_and_time_from_the_host(plan):
-    small, large = (
-        plan("--params", "8B", "--gpu-memory", size, "--host-memory", "256GB")["best"]
-        for size in ("24GB", "80GB")
-    )
-    assert (small["gpu_state_bytes"], large["gpu_state_bytes"] > 40 * GIB) == (0, True)
+def test_a_large_card_keeps_the_gradients_and_some_state(plan):
+    job = ["--params", "8B", "--host-memory", "256GB", "--tokens", 512, "--micro-batches", 16]
+    small, large = (plan(*job, "--gpu-memory", size)["best"] for size in ("24GB", "80GB"))
+    assert (small["offload_gradients"], large["offload_gradients"]) == (True, False)
+    assert (small["gpu_state_bytes"], large["gpu_state_bytes"] > 30 * GIB) == (0, True)
     assert 20 * GIB <= large["activation_bytes"] < 21 * GIB
-    share = large["host_bytes"] / small["host_bytes"]
-    assert large["update_seconds"] / small["update_seconds"] == pytest.approx(share, rel=0.01)
-    assert share < 0.7
+    assert large["host_bytes"] < 0.6 * small["host_bytes"]
+    assert large["step_seconds"] < 0.5 * small["step_seconds"]
+
+
+def test_each_micro_batch_pays_for_its_gradients(plan):
+    """With few tokens the link and the RAM bound the step, so it is hand arithmetic."""
+    job = [*ONE_CARD, "--host-memory", "64GB", "--tokens", 16, "--host-bandwidth", 1000]
+    seconds = [plan(*job, "--micro-batches", n)["best"]["step_seconds"] for n in (10, 20)]
+    assert (seconds[1] - seconds[0]) / 10 == pytest.approx(2 * 8e9 / 25e9, rel=0.03)
 
 
 def test_a_budget_is_no_larger_than_the_state(plan):
@@ -125,9 +133,9 @@ def test_it_shards_where_that_helps_and_keeps_to_what_it_is_given(plan):
     st.integers(0, 2000),
 )
 def test_the_best_option_is_never_left_out(digits, dtype, gpus, accumulates, gpu_gib, host_gib):
-    job = sizing.Job(models.of_size(round(10**digits), dtype), gpus, accumulates, 60e9, 25e9)
+    job = Job(Model.of_size(round(10**digits), dtype), Machine(gpus), micro_batches=1 + accumulates)
     room = search.Room(gpu_gib * GIB, host_gib * GIB)
-    ranked = search.ranked(job, room, ["ddp", "fsdp"], [True, False])
+    ranked = search.ranked([job, job._replace(sharding="fsdp")], room, [True, False])
     fitting = [
         [option for option in options if not room.short_of(option.cost)][:1]
         for options in (ranked, search.alternatives(ranked, room))
@@ -147,7 +155,7 @@ def test_memory_is_in_gib(text):
 
 def test_short_counts():
     counts = [12, 124_439_808, 999_600_000, 8.03e9, 1e12, 2e15]
-    assert list(map(quantities.short_count, counts)) == ["12", "124M", "1B", "8.03B", "1T", "2000T"]
+    assert list(map(_options.shortened, counts)) == ["12", "124M", "1B", "8.03B", "1T", "2000T"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

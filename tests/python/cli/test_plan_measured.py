@@ -20,18 +20,20 @@ LLAMA = {
 SMALL = {"overlap": True, "state_dtype": "int8", "accumulation_dtype": "bfloat16"}
 CHOICES = [
     {},
-    {"overlap": True},
+    {"offload_gradients": True},
     {**SMALL, "weight_bits": 24},
     {**SMALL, "weight_bits": 16, "gpu_state_bytes": 200 << 20},
 ]
 MEASURE = """
     import gc, json, sys, torch, transformers, hostadam
     from hostadam import _core
-    from hostadam._cli import models, sizing
+    from hostadam._cli import models
+    from hostadam._config import Config
+    from hostadam._placement import cost
+    from hostadam._placement.job import Job
     from twins import memory
 
-    sizing.BYTES_IN_FLIGHT //= 160
-    job = sizing.Job(models.read(sys.argv[1], None), 1, True, 1, 1)
+    job = Job(models.read(sys.argv[1], None))
     config = transformers.AutoConfig.from_pretrained(sys.argv[1])
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -47,9 +49,8 @@ MEASURE = """
 
     def measure(options):
         torch.cuda.reset_peak_memory_stats()
-        optimizer = hostadam.AdamW(model.parameters(), **{**options, "overlap": False})
-        if options.get("overlap"):
-            optimizer.overlap(model, bytes_in_flight=sizing.BYTES_IN_FLIGHT)
+        options["bytes_in_flight"] = Config().bytes_in_flight // 160
+        optimizer = hostadam.AdamW(model.parameters(), **options)
         for _ in range(2):
             backward()
             backward()
@@ -60,7 +61,7 @@ MEASURE = """
         held = host_bytes() + optimizer.stats()["host_bytes"]["staging"]
         del optimizer
         measured = torch.cuda.max_memory_allocated(), held - host_bytes()
-        return [measured, sizing.with_hostadam(job, sizing.Choice(**options))[:2]]
+        return [measured, cost.with_hostadam(job, Config(**options))[:2]]
 
     # A real driver makes all of the pinned ring resident, and the simulated one does not. So this
     # optimizer keeps the ring alive, which is then counted at its size.

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hostadam
-from hostadam._frameworks import adoption, table, takeover
+from hostadam._frameworks import adoption, switch, table
 from twins import assert_follows, assert_same_bits, snapshot
 
 SETTINGS = {"lr": 0.05, "betas": (0.7, 0.9), "eps": 1e-3, "weight_decay": 0.3}
@@ -115,7 +115,7 @@ def test_apexs_class(apex_fused_adam):
     for decoupled, reference in ((True, torch.optim.AdamW), (False, torch.optim.Adam)):
 
         def build(groups, decoupled=decoupled, reference=reference):
-            if takeover.options() is None:
+            if switch.current is None:
                 return reference(groups, **SETTINGS)
             return apex_fused_adam(groups, decoupled, **SETTINGS)
 
@@ -195,7 +195,7 @@ def test_a_hyperparameter_that_bitsandbytes_overrides_is_never_lost(monkeypatch,
         params = weights()
         optimizer = optim.AdamW8bit(params, **SETTINGS)
         manager.override_config(params[0], "optim_bits", 32)
-        assert isinstance(optimizer, hostadam.Adam) == (takeover.options() is not None)
+        assert isinstance(optimizer, hostadam.Adam) == (switch.current is not None)
         manager.override_config(params[1], "lr", 0.5)
         return train(optimizer), optimizer.state_dict()["param_groups"]
 
@@ -220,8 +220,8 @@ def test_options_apply_and_the_line_gives_the_memory_that_is_then_taken(caplog):
     params[0].grad = torch.ones_like(params[0])
     optimizer.step()
     assert caplog.messages == [
-        "hostadam: took over torch.optim.adamw.AdamW as hostadam.AdamW(state_dtype=INT8, seed=7, "
-        "max_grad_norm=0.5, num_threads=1); its 2.56M parameters will take 10.6 MB of host memory"
+        "hostadam: took over torch.optim.adamw.AdamW as hostadam.AdamW(state_dtype=int8, seed=7, "
+        "max_grad_norm=0.5, num_threads=1); its 2.56M parameters will take 10.1 MiB of host memory"
     ]
     stats = optimizer.stats()
     assert stats["host_bytes"]["total"] - stats["host_bytes"]["staging"] == 10_560_000
@@ -230,20 +230,20 @@ def test_options_apply_and_the_line_gives_the_memory_that_is_then_taken(caplog):
 
 
 @pytest.mark.parametrize(
-    ("accumulation_dtype", "sizes"), [("float32", ["12 MB", "14 MB"]), ("bfloat16", ["12 MB"])]
+    ("accumulation_dtype", "sizes"), [("float32", ["12 MiB", "14 MiB"]), ("bfloat16", ["12 MiB"])]
 )
 def test_overlap_applies_and_the_line_counts_its_gradients(caplog, accumulation_dtype, sizes):
     hostadam.enable(overlap="true", accumulation_dtype=accumulation_dtype)
-    param = torch.ones(1000, 1000, dtype=torch.bfloat16, requires_grad=True)
+    param = torch.ones(1024, 1024, dtype=torch.bfloat16, requires_grad=True)
     optimizer = torch.optim.AdamW([param])
-    assert re.findall(r"\d+ MB", caplog.text) == sizes
+    assert re.findall(r"\d+ MiB", caplog.text) == sizes
     for micro_batches, size in enumerate(sizes, 1):
         for _ in range(micro_batches):
             param.sum().backward()
         optimizer.step()
         optimizer.zero_grad()
         taken = optimizer.stats()["host_bytes"]
-        assert f"{(taken['total'] - taken['staging']) / 1e6:g} MB" == size
+        assert f"{(taken['total'] - taken['staging']) / 2**20:g} MiB" == size
 
 
 def test_disable_affects_only_later_optimizers():
@@ -267,3 +267,26 @@ def test_the_programs_own_hostadam_keeps_its_arguments_and_says_so(caplog):
     hostadam.enable(state_dtype="int8")
     assert "state_dtype" not in hostadam.AdamW(weights()).defaults
     assert "not the state_dtype given to the takeover" in caplog.text
+
+
+def test_there_is_one_switch():
+    pytest.importorskip("deepspeed")
+    hostadam.enable(seed=1)
+    hostadam.deepspeed.enable(state_dtype="bfloat16")
+    assert torch.optim.AdamW(weights()).defaults.items() >= {
+        ("seed", 1),
+        ("state_dtype", "bfloat16"),
+    }
+    hostadam.deepspeed.disable()
+    assert (switch.current, type(torch.optim.AdamW(weights()))) == (None, torch.optim.AdamW)
+
+
+def test_a_lazy_module():
+    hostadam.enable(overlap=True)
+    model = torch.nn.LazyLinear(2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(torch.ones(3)).sum().backward()
+        optimizer.step()
+    assert (optimizer.updated_elements, optimizer.stats()["host_bytes"]["gradients"]) == (16, 32)

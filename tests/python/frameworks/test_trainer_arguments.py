@@ -55,7 +55,7 @@ def test_it_trains_as_adamw_torch_does(trainer_with, caplog):
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
     assert ours_in(caplog) == [
         "hostadam: took over Trainer's optim=hostadam as hostadam.AdamW(); its 37K parameters "
-        "will take 296 kB of host memory"
+        "will take 289 KiB of host memory"
     ]
 
 

@@ -53,7 +53,9 @@ def test_signatures(name, method):
         parameters = inspect.signature(getattr(kind, method)).parameters.values()
         return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
-    assert positional(getattr(hostadam, name)) == positional(stock(name))
+    # DeepSpeed passes this one only where `copy_supported()` is true.
+    theirs = [parameter for parameter in positional(stock(name)) if parameter[0] != "bf16_copy"]
+    assert positional(getattr(hostadam, name)) == theirs
 
 
 # The betas are exact in fp32, in which DeepSpeed's kernels take them.
@@ -122,37 +124,16 @@ def test_options_that_cannot_be_honoured_are_refused():
         hostadam.FusedAdam([param]).step(scale=2.0)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_grad_scale_and_a_copy_in_pieces(dtype):
+def test_grad_scale():
     twins = Twins(torch.clone)
     twins.ours = hostadam.DeepSpeedCPUAdam(twins.params, weight_decay=0.01)
+    assert (twins.ours.grad_scale_supported(), twins.ours.copy_supported()) == (True, False)
     for _ in range(2):
         twins.give_grads()
-        pieces = []
-        fold = (
-            50,
-            lambda _, __, n: torch.empty(n, dtype=dtype),
-            lambda *a, p=pieces: p.append(a[-1]),
-        )
-        twins.ours.step(grad_scale=0.25, bf16_copy=fold)
+        twins.ours.step(grad_scale=0.25)
         torch._foreach_mul_([twin.grad for twin in twins.copies], 0.25)
         twins.theirs.step()
         twins.check()
-        flat = torch.cat([p.detach().flatten() for p in twins.params])
-        assert torch.equal(torch.cat(pieces), flat.to(dtype))
-
-
-def test_a_copy_that_fails_changes_nothing_or_blocks_further_steps():
-    twins = Twins(torch.clone)
-    twins.train()
-    before = snapshot(twins.ours)
-    with pytest.raises(ValueError, match="contiguous tensor of floats"):
-        twins.ours.step(bf16_copy=(5, lambda *_: torch.empty(5, dtype=torch.int16), print))
-    assert_same_bits(snapshot(twins.ours), before)
-    with pytest.raises(RuntimeError, match="only some tensors updated"):
-        twins.ours.step(bf16_copy=(5, lambda *_: torch.empty(5), lambda *_: 1 / 0))
-    with pytest.raises(RuntimeError, match="load a checkpoint"):
-        twins.ours.step()
 
 
 def test_no_framework_is_imported():

@@ -17,7 +17,8 @@ def test_arguments_defaults_and_state_keys_are_torchs(name):
     ours = dict(inspect.signature(getattr(hostadam, name)).parameters)
     theirs = inspect.signature(getattr(torch.optim, name)).parameters
     formats = "state_dtype", "weight_bits", "accumulation_dtype", "seed", "gpu_state_bytes"
-    for extra in (*formats, "num_threads", "max_grad_norm", "grad_norm_group", "overlap"):
+    schedule = "overlap", "offload_gradients", "bytes_in_flight"
+    for extra in (*formats, *schedule, "num_threads", "max_grad_norm", "grad_norm_group"):
         assert ours.pop(extra).kind is inspect.Parameter.KEYWORD_ONLY
     assert [(p.name, p.kind, p.default) for p in ours.values()] == [
         (p.name, p.kind, p.default) for p in theirs.values()
@@ -109,6 +110,11 @@ def test_values_as_a_config_file_gives_them():
         False,
     ]
     assert optimizer.max_grad_norm == 1.0
+
+
+def test_an_unknown_argument_is_a_type_error():
+    with pytest.raises(TypeError, match="no option 'state_type'; its options are state_dtype"):
+        hostadam.AdamW([torch.ones(1)], state_type="int8")
 
 
 def test_works_under_another_default_device_and_inference_mode():

@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 import hostadam
+from hostadam._optim import attach
 from overlapped import Awkward, Pair, batches
 from twins import DTYPES, assert_same_bits, snapshot
-
-EARLY = {"micro_batches": 1}
 
 
 @pytest.mark.parametrize(("limit", "fires"), [(0.05, True), (1e4, False)])
@@ -26,33 +25,31 @@ def test_200_steps_with_clipping(move, limit, fires):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("micro_batches", [1, 3])
-@pytest.mark.parametrize("early", [False, True])
-def test_formats_accumulation_and_early_starts(move, dtype, micro_batches, early):
+@pytest.mark.parametrize("waits", [False, True])
+def test_formats_and_accumulation(move, dtype, micro_batches, waits):
     state_dtype = {torch.float32: "int8", torch.bfloat16: "bfloat16"}.get(dtype, "float32")
-    settings = {"micro_batches": micro_batches if early else None, "bytes_in_flight": 2000}
+    settings = {"bytes_in_flight": 2000}
     pair = Pair(move, dtype, overlap=settings, state_dtype=state_dtype, amsgrad=True, eps=1e-4)
+    attach.configure(pair.ours, {"overlap": not waits, "offload_gradients": True})
     pair.train([*batches(7, micro_batches), [0]])
     pair.check()
     count = sum(p.numel() for p in pair.model.parameters())
     stats = pair.ours.stats()
     assert stats["host_bytes"]["gradients"] <= count * (4 if micro_batches > 1 else dtype.itemsize)
-    assert (stats["overlap"]["early_updates"] > 0) == early
     assert 0 < stats["overlap"]["peak_bytes_in_flight"] <= 2000 + pair.model.embed.weight.nbytes
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("settings", [{}, EARLY])
-def test_activation_checkpointing(move, reentrant, settings):
-    pair = Pair(move, torch.bfloat16, Awkward(reentrant), settings)
+def test_activation_checkpointing(move, reentrant):
+    pair = Pair(move, torch.bfloat16, Awkward(reentrant))
     pair.train(batches(5))
     pair.check()
 
 
-@pytest.mark.parametrize("settings", [{}, EARLY])
 @pytest.mark.parametrize("to_none", [True, False])
 @pytest.mark.parametrize("through_model", [True, False])
-def test_each_way_of_clearing(move, settings, to_none, through_model):
-    pair = Pair(move, overlap=settings, foreach=True)
+def test_each_way_of_clearing(move, to_none, through_model):
+    pair = Pair(move, foreach=True)
     pair.train(batches(6), lambda model, opt: (model if through_model else opt).zero_grad(to_none))
     pair.check()
 
@@ -118,7 +115,7 @@ def test_new_unfrozen_strided_shared_and_hand_fed_parameters():
         model = nn.ParameterList(views)
         model[3].requires_grad_(False)
         optimizer = hostadam.AdamW(model[:4].parameters(), lr=0.1)
-        optimizer.overlap(model if overlaps else None, micro_batches=1)
+        optimizer.overlap(model if overlaps else None)
         for step in range(6):
             if step == 2:
                 model[3].requires_grad_()
@@ -173,6 +170,46 @@ def test_the_constructor_turns_it_on_for_a_model_that_is_moved_later_and_for_a_c
     assert pair.ours.stats()["host_bytes"]["gradients"] > 0
 
 
+def test_a_copy_keeps_the_overlap_that_the_method_turned_on():
+    pair = Pair(lambda m: m, overlap={"bytes_in_flight": "1KiB"})
+    pair.model, pair.ours = copy.deepcopy((pair.model, pair.ours))
+    pair.train(batches(2))
+    pair.check()
+    assert 0 < pair.ours.stats()["overlap"]["peak_bytes_in_flight"] <= 1024 + 50 * 16 * 4
+
+
+def test_offloading_alone_needs_no_mode_and_leaves_the_new_weights_in_place(move):
+    pair = Pair(move)
+    pair.ours = hostadam.AdamW(pair.model.parameters(), lr=0.01, offload_gradients="true")
+    pair.train(batches(3, 2))
+    assert torch._C._len_torch_function_stack() == 0
+    assert not nn.modules.module._global_forward_pre_hooks
+    assert not hostadam._core.is_any_updating()
+    pair.check()
+    assert pair.ours.stats()["host_bytes"]["gradients"] > 0
+
+
+def test_many_optimizers_share_one_guard():
+    for _ in range(400):
+        weight = torch.zeros(3, requires_grad=True)
+        optimizer = hostadam.AdamW([weight], overlap=True)
+        weight.sum().backward()
+        optimizer.step()
+    assert torch._C._len_torch_function_stack() == 1
+
+
+def test_two_optimizers_step_one_weight_in_their_order(place):
+    ballast, weight = (place(torch.zeros(n)).requires_grad_() for n in (2_000_000, 64))
+    # This update leaves -1, whatever the weight was.
+    last = hostadam.AdamW([weight], lr=1, weight_decay=1)
+    first = hostadam.AdamW([ballast, weight], lr=3, overlap=True, offload_gradients=False)
+    for _ in range(3):
+        ballast.grad, weight.grad = torch.ones_like(ballast), torch.ones_like(weight)
+        first.step()
+        last.step()
+        torch.testing.assert_close(weight.cpu(), -torch.ones(64))
+
+
 @pytest.mark.parametrize(("cores", "asked", "expected"), [(3, None, 0), (8, None, 7), (8, 4, 0)])
 def test_background_work_leaves_a_core_for_launching(monkeypatch, cores, asked, expected):
     engines, engine = [], hostadam._core.Engine
@@ -189,8 +226,8 @@ def test_bad_arguments():
     for arguments, options, message in [
         ((model.parameters(),), {}, "takes the model"),
         ((Awkward(),), {}, "none of this optimizer's"),
-        ((model,), {"micro_batches": 0}, "positive integer"),
-        ((model,), {"micro_batches": 2}, "max_grad_norm needs every gradient"),
+        ((model,), {"bytes_in_flight": 0}, "at least one byte"),
+        ((model,), {"micro_batches": 2}, "but not micro_batches"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             optimizer.overlap(*arguments, **options)

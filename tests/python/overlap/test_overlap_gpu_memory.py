@@ -10,7 +10,7 @@ from torch import nn
 import hostadam
 from hostadam._frameworks import overlap_patches
 from hostadam._frameworks.patching import around
-from hostadam._overlap import cuda_graphs
+from hostadam._gradients import cuda_graphs
 from overlapped import Pair, batches
 from twins import assert_same_bits
 
@@ -34,11 +34,11 @@ def allocated():
     return lambda measure=torch.cuda.max_memory_allocated: measure() - before
 
 
-@pytest.mark.parametrize("micro_batches", [None, 1])
-def test_training_saving_and_loading_hold_the_weights_and_a_few_gradients(allocated, micro_batches):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_training_saving_and_loading_hold_the_weights_and_a_few_gradients(allocated, overlap):
     model = stack().cuda()
-    optimizer = hostadam.AdamW(model.parameters())
-    optimizer.overlap(model, micro_batches=micro_batches, bytes_in_flight=2 * LAYER_BYTES)
+    options = {"offload_gradients": True, "bytes_in_flight": 2 * LAYER_BYTES}
+    optimizer = hostadam.AdamW(model.parameters(), overlap=overlap, **options)
     for _ in range(3):
         model(torch.ones(1, WIDTH, device="cuda")).sum().backward()
         optimizer.step()
@@ -88,6 +88,15 @@ def test_gradients_are_freed_once_copied_with_no_call_of_ours(allocated, late_co
         assert time.monotonic() < deadline
         time.sleep(0.01)
     assert optimizer.stats()["overlap"]["peak_bytes_in_flight"] > LAYER_BYTES
+
+
+def test_all_optimizers_share_the_bytes_in_flight(allocated, late_copies):
+    late_copies(2000, 0)
+    model, options = stack().cuda(), {"offload_gradients": True, "bytes_in_flight": LAYER_BYTES}
+    optimizers = [hostadam.AdamW([param], **options) for param in model.parameters()]
+    model(torch.ones(1, WIDTH, device="cuda")).sum().backward()
+    assert LAYERS < allocated() / LAYER_BYTES < LAYERS + 3
+    assert all(o.stats()["host_bytes"]["gradients"] == LAYER_BYTES for o in optimizers)
 
 
 def test_a_gradient_larger_than_the_budget_does_not_stall_those_behind_it(simulator):
@@ -187,8 +196,8 @@ def graph_class(monkeypatch):
                 return work()
 
     monkeypatch.setattr(cuda_graphs, "_has_captured", False)
-    around(Graph, "capture_begin")(overlap_patches.capture_when_idle)
-    around(Graph, "replay")(overlap_patches.replay_with_new_weights)
+    around(Graph, "capture_begin", overlap_patches.capture_when_idle)
+    around(Graph, "replay", overlap_patches.with_new_weights)
     return Graph
 
 

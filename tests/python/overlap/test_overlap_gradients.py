@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import hostadam
-from hostadam._overlap import gradient_operators, gradient_view
+from hostadam._gradients import offloaded_gradient
 from overlapped import GRADIENT_USES, Pair, batches
 from twins import DTYPES, assert_same_bits, snapshot, through_a_file
 
@@ -38,7 +38,7 @@ def unchanged_loop(model, optimizer, steps=6, foreach=None):
 def test_an_unchanged_loop_gets_the_plain_results_and_no_gradient_comes_back(
     move, monkeypatch, foreach
 ):
-    monkeypatch.setattr(gradient_operators, "_run_on_copies", None)
+    monkeypatch.setattr(offloaded_gradient, "_run_on_copies", None)
     pair = Pair(move, eps=1e-4)
     ours, plain = (unchanged_loop(*side, foreach=foreach) for side in both(pair))
     torch.testing.assert_close(ours, plain, rtol=1e-5, atol=0)
@@ -142,7 +142,7 @@ def test_copies_of_a_gradient_are_ordinary_tensors(move):
 
 
 def test_only_the_first_slow_use_is_logged(monkeypatch, caplog):
-    monkeypatch.setattr(gradient_view, "_has_logged", False)
+    monkeypatch.setattr(offloaded_gradient, "_has_logged", False)
     pair = Pair(lambda m: m)
     pair.backward(1)
     nn.utils.clip_grad_norm_(pair.model.parameters(), 1.0)

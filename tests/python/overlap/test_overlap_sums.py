@@ -21,12 +21,11 @@ def test_it_takes_two_bytes_and_is_right_on_average_where_torchs_sum_stalls(move
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_bits_depend_on_the_seed_and_not_on_a_resume_or_an_early_start(move, dtype):
-    def run(seed=0, resumes=False, micro_batches=None):
+def test_the_bits_depend_on_the_seed_and_not_on_a_resume(move, dtype):
+    def run(seed=0, resumes=False):
         torch.manual_seed(0)
         model = move(nn.ParameterList([torch.randn(9001).to(dtype)]))
         optimizer = hostadam.AdamW(model.parameters(), seed=seed, **SETTINGS)
-        optimizer.overlap(micro_batches=micro_batches)
         for step in range(4):
             if resumes and step == 2:
                 saved = through_a_file(optimizer.state_dict())
@@ -40,7 +39,6 @@ def test_the_bits_depend_on_the_seed_and_not_on_a_resume_or_an_early_start(move,
 
     expected = run()
     assert_same_bits(run(resumes=True), expected)
-    assert_same_bits(run(micro_batches=3), expected)
     assert not torch.equal(run(seed=1)["state"][0]["exp_avg"], expected["state"][0]["exp_avg"])
 
 

@@ -14,8 +14,7 @@ from overlapped import Awkward
 from twins import snapshot
 
 pytestmark = pytest.mark.frameworks
-# Each case has the clipping limit, whether an early start is asked for, and whether it happens.
-CASES = [(0.05, False, False), (0.05, True, False), (0.0, True, True)]
+LIMITS = [0.05, 0.0]
 
 
 def assert_same_training(ours, plain):
@@ -26,11 +25,10 @@ def assert_same_training(ours, plain):
 
 
 def summary(optimizer):
-    stats = optimizer.stats()
-    return stats["host_bytes"]["gradients"], (stats["overlap"] or {}).get("early_updates", 0) > 0
+    return optimizer.stats()["host_bytes"]["gradients"]
 
 
-def train_with_transformers(folder, early, fails_at=None, extras=(), **settings):
+def train_with_transformers(folder, overlaps, fails_at=None, extras=(), **settings):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Watch(TrainerCallback):
@@ -57,19 +55,19 @@ def train_with_transformers(folder, early, fails_at=None, extras=(), **settings)
         optimizer_cls_and_kwargs=(hostadam.AdamW, dict(extras)),
         callbacks=[watch],
     )
-    if early is not None:
-        hostadam.overlap(trainer, early=early)
+    if overlaps:
+        hostadam.overlap(trainer)
     trainer.train()
     norms = [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
     return trainer.optimizer.optimizer, norms, watch.summary
 
 
-@pytest.mark.parametrize(("limit", "early", "begins"), CASES)
-def test_transformers(tmp_path, caplog, limit, early, begins):
-    plain, plain_norms, _ = train_with_transformers(tmp_path, None, max_grad_norm=limit)
-    ours, norms, seen = train_with_transformers(tmp_path, early, max_grad_norm=limit)
+@pytest.mark.parametrize("limit", LIMITS)
+def test_transformers(tmp_path, caplog, limit):
+    plain, plain_norms, _ = train_with_transformers(tmp_path, False, max_grad_norm=limit)
+    ours, norms, seen = train_with_transformers(tmp_path, True, max_grad_norm=limit)
     assert_same_training(ours, plain)
-    assert seen == (4 * sum(p.numel() for p in ours.state), begins)
+    assert seen == 4 * sum(p.numel() for p in ours.state)
     assert norms == pytest.approx(plain_norms, rel=1e-4)
     assert len(norms) == 4
     assert ours.stats()["overlap"] is None
@@ -78,7 +76,7 @@ def test_transformers(tmp_path, caplog, limit, early, begins):
 
 def test_transformers_retries_after_running_out_of_memory_in_a_backward(tmp_path):
     settings = {"fails_at": 4, "max_grad_norm": 0, "auto_find_batch_size": True}
-    plain, ours = (train_with_transformers(tmp_path, early, **settings) for early in (None, True))
+    plain, ours = (train_with_transformers(tmp_path, on, **settings) for on in (False, True))
     assert_same_training(ours[0], plain[0])
 
 
@@ -113,7 +111,7 @@ def test_a_trl_trainer(tmp_path):
 @pytest.mark.gpu
 def test_transformers_with_some_state_on_the_gpu(tmp_path):
     extras = {"gpu_state_bytes": "256KiB", "overlap": True}
-    plain, ours = (train_with_transformers(tmp_path, None, extras=e)[0] for e in ({}, extras))
+    plain, ours = (train_with_transformers(tmp_path, False, extras=e)[0] for e in ({}, extras))
     assert_same_training(ours, plain)
     assert min(ours.stats()["gpu_state_bytes"], ours.updated_elements) > 0
 
@@ -139,49 +137,46 @@ def task_class(**extras):
     return Task
 
 
-def fit(task, early, **settings):
+def fit(task, overlaps, **settings):
     import lightning
 
     trainer = lightning.Trainer(max_epochs=3, devices=1, barebones=True, **settings)
-    if early is not None:
-        hostadam.overlap(trainer, early=str(early))  # A config file gives it as a string.
+    if overlaps:
+        hostadam.overlap(trainer)
         # ddp_spawn pickles the trainer.
         trainer.callbacks = pickle.loads(pickle.dumps(trainer.callbacks))
     trainer.fit(task, torch.utils.data.DataLoader(range(5)))
-    assert (task.summary[0] > 0) == (early is not None)
+    assert (task.summary > 0) == overlaps
     return trainer.optimizers[0]
 
 
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
-@pytest.mark.parametrize(("limit", "early", "begins"), CASES)
-def test_lightning_with_a_changing_accumulation_and_steps_with_no_backward(limit, early, begins):
+@pytest.mark.parametrize("limit", LIMITS)
+def test_lightning_with_a_changing_accumulation_and_steps_with_no_backward(limit):
     from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
-    def run(task, early):
+    def run(overlaps):
         callbacks = [GradientAccumulationScheduler({0: 1, 1: 3, 2: 2})]
-        return fit(task, early, gradient_clip_val=limit, callbacks=callbacks)
+        return fit(task_class()(), overlaps, gradient_clip_val=limit, callbacks=callbacks)
 
-    task = task_class()()
-    assert_same_training(run(task, early), run(task_class()(), None))
-    assert task.summary[1] == begins
+    assert_same_training(run(True), run(False))
 
 
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
-def test_a_lightning_module_that_clips_in_its_own_way_and_only_later(caplog):
+def test_a_lightning_module_that_clips_in_its_own_way_and_only_later():
     class Task(task_class()):
         def configure_gradient_clipping(self, optimizer, *_, **__):
             if self.global_step in (2, 3):
                 self.clip_gradients(optimizer, 0.01, "norm" if self.global_step == 2 else "value")
 
-    assert_same_training(fit(Task(), True), fit(Task(), None))
-    assert "because of Task.configure_gradient_clipping" in caplog.text
+    assert_same_training(fit(Task(), True), fit(Task(), False))
 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
 def test_lightning_with_some_state_on_the_gpu():
-    ours = fit(task_class(gpu_state_bytes="40KiB")(), False, gradient_clip_val=0.05)
-    assert_same_training(ours, fit(task_class()(), None, gradient_clip_val=0.05))
+    ours = fit(task_class(gpu_state_bytes="40KiB")(), True, gradient_clip_val=0.05)
+    assert_same_training(ours, fit(task_class()(), False, gradient_clip_val=0.05))
     assert min(ours.stats()["gpu_state_bytes"], ours.updated_elements) > 0
 
 
@@ -207,7 +202,7 @@ def test_accelerator_and_fabric(name):
             else:
                 helper.clip_grad_norm_(model.parameters(), 0.05)
             wrapper.step()
-        assert (summary(optimizer)[0] > 0) == overlaps
+        assert (summary(optimizer) > 0) == overlaps
         return optimizer
 
     assert_same_training(run(True), run(False))

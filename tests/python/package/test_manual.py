@@ -1,6 +1,5 @@
 """The manual's snippets run, and its links lead somewhere."""
 
-import json
 import re
 import shlex
 from pathlib import Path
@@ -32,25 +31,10 @@ def test_plans(capsys, line):
     assert "hostadam run" in capsys.readouterr().out
 
 
-def test_the_readmes_table_is_what_plan_computes(capsys):
-    machine = ["--gpu-memory=24GB", "--host-memory=64GB", "--no-accumulate", "--json"]
-    found = {}
-    for overlap in ("--overlap", "--no-overlap"):
-        main(["plan", "--params=8B", overlap, *machine])
-        plan = json.loads(capsys.readouterr().out)
-        found.update({row["name"]: row for row in (*plan["peers"], *plan["options"])})
-    names = ["fused AdamW", "paged_adamw_8bit", "ZeRO-Offload", "no flags"]
-    rows = [next(row for name, row in found.items() if name.startswith(start)) for start in names]
-    rows.append(found["--overlap --state-dtype int8"])
-    table = re.findall(r"(\d+) GiB\D+(\d+) GiB\D+([\d.]+) s", (ROOT / "README.md").read_text())
-    assert table == [
-        (
-            f"{r['gpu_bytes'] / 2**30:.0f}",
-            f"{r['host_bytes'] / 2**30:.0f}",
-            f"{r['update_seconds']:.1f}",
-        )
-        for r in rows
-    ]
+def test_the_readmes_speeds_are_those_of_the_performance_page():
+    speeds = re.findall(r"[\d,]+ \(\d+\.\d\d\)", (ROOT / "README.md").read_text())
+    assert len(speeds) >= 8
+    assert [s for s in speeds if f"| {s} |" not in (ROOT / "docs/performance.md").read_text()] == []
 
 
 @pytest.mark.parametrize("line", re.findall(r"^hostadam run (.*?)-- ", "".join(blocks("sh")), re.M))

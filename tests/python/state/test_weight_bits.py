@@ -197,10 +197,10 @@ def test_a_bad_width(value):
     ],
 )
 def test_sizes_as_people_write_them(value, nbytes):
-    assert _options.byte_count(value, "size") == nbytes
+    assert _options.byte_count("size", value) == nbytes
 
 
 @pytest.mark.parametrize("value", [-1, "1,5GB", "GB", "20 gigs", float("inf"), "1e99", None, True])
 def test_a_bad_size(value):
     with pytest.raises(ValueError, match="size must be a number of bytes"):
-        _options.byte_count(value, "size")
+        _options.byte_count("size", value)

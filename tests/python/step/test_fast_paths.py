@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 import hostadam
 from hostadam import _core
-from hostadam._step import executors
+from hostadam._step import runner
 from twins import DTYPES, FORMATS, Twins, assert_same_bits, snapshot
 
 
 def only_ready_steps():
     return mock.patch.object(
-        executors, "FullPlan", side_effect=AssertionError("the step was not ready")
+        runner.FullPlan, "__init__", side_effect=AssertionError("the step was not ready")
     )
 
 

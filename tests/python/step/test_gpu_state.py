@@ -2,19 +2,28 @@
 
 import copy
 import gc
+import pickle
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import hostadam
-from overlapped import Pair, batches
+from hostadam._state.store import Store
+from overlapped import Awkward, Pair, batches
 from twins import DTYPES, Twins, assert_follows, assert_same_bits, snapshot, through_a_file
 
 pytestmark = pytest.mark.gpu
 # The budget holds the first two, which take several slices and one.
 SHAPES = [torch.Size([70, 50]), torch.Size([]), torch.Size([9000])]
 BUDGET = "80 KiB"
+
+
+@pytest.fixture(autouse=True)
+def _the_whole_budget():
+    """An earlier test's optimizer may be waiting for the garbage collector."""
+    gc.collect()
 
 
 def on_the_host(state):
@@ -111,27 +120,76 @@ def test_a_checkpoint_loads_under_any_other_budget_and_is_not_shared(budgets):
 
 
 @pytest.mark.parametrize("state_dtype", ["float32", "int8"])
-def test_a_resumed_or_copied_run_has_the_same_bits(state_dtype):
+@pytest.mark.parametrize("budget", ["20KiB", "1MiB"])
+def test_a_resumed_or_copied_run_has_the_same_places_and_bits(state_dtype, budget):
+    """The optimizer lists the parameters against the order of the forward."""
+
     def start():
-        model = Pair(nn.Module.cuda, torch.bfloat16).plain_model
-        settings = {"gpu_state_bytes": "32KiB", "state_dtype": state_dtype, "overlap": True}
-        return model, hostadam.AdamW(model.parameters(), lr=0.01, **settings)
+        torch.manual_seed(0)
+        model = Awkward().to("cuda", torch.bfloat16)
+        settings = {"gpu_state_bytes": budget, "state_dtype": state_dtype, "overlap": True}
+        return model, hostadam.AdamW(list(model.parameters())[::-1], lr=0.01, **settings)
 
     def run(model, optimizer):
-        for (seed,) in batches(3):
-            model(seed).backward()
+        for seeds in batches(3, 3):
+            for seed in seeds:
+                model(seed).backward()
             optimizer.step()
             optimizer.zero_grad()
-        return snapshot(optimizer)
+        return places(optimizer), snapshot(optimizer)
 
-    model, optimizer = start()
-    run(model, optimizer)
-    resumed, copied = start(), copy.deepcopy((model, optimizer))
-    for target, source in zip(resumed, (model, optimizer), strict=True):
-        target.load_state_dict(through_a_file(source.state_dict()))
-    expected = run(model, optimizer)
-    assert_same_bits(run(*resumed), expected)
-    assert_same_bits(run(*copied), expected)
+    def resume():
+        pair = start()
+        for target, state_dict in zip(pair, saved, strict=True):
+            target.load_state_dict(state_dict)
+        return pair
+
+    run(*(pair := start()))
+    saved = [through_a_file(part.state_dict(), map_location="cpu") for part in pair]
+    pickled, expected = pickle.dumps(pair), run(*pair)
+    assert ("hostadam_gpu_state" in saved[1]["param_groups"][0]) == (budget == "20KiB")
+    del pair
+    for revive in (resume, lambda: pickle.loads(pickled)):
+        gc.collect()
+        assert_same_bits(run(*revive()), expected)
+
+
+def test_the_optimizers_of_a_process_share_the_budget():
+    params = [torch.zeros(75_000, device="cuda") for _ in range(4)]
+    optimizers = [hostadam.AdamW([param], gpu_state_bytes="2MiB") for param in params]
+    for param, optimizer in zip(params, optimizers, strict=True):
+        param.grad = torch.ones_like(param)
+        optimizer.step()
+    assert [places(optimizer)[0] for optimizer in optimizers] == [True, True, False, False]
+    del optimizers
+    (optimizer := hostadam.AdamW(params, gpu_state_bytes="2MiB")).step()
+    assert places(optimizer) == [True, True, False, False]
+
+
+def test_a_masked_weight_stays_infinite():
+    param = torch.randn(64).to("cuda", torch.bfloat16)
+    optimizer = hostadam.AdamW([param], gpu_state_bytes=BUDGET)
+    for step in range(3):
+        param.grad = torch.randn_like(param)
+        if step == 2:
+            param.fill_(-torch.inf)
+        optimizer.step()
+    assert (places(optimizer), bool(param.isneginf().all())) == ([True], True)
+
+
+def test_a_load_that_fails_leaves_the_places_and_a_bad_record_is_named():
+    twins = Twins(torch.Tensor.cuda, shapes=SHAPES, extras={"gpu_state_bytes": BUDGET})
+    train(twins)
+    saved = twins.ours.state_dict()
+    saved["param_groups"][0]["hostadam_gpu_state"] = "all"
+    with pytest.raises(ValueError, match="hostadam_gpu_state must be a list of positions"):
+        twins.ours.load_state_dict(saved)
+    saved["param_groups"][0]["hostadam_gpu_state"] = [1]
+    failing = mock.patch.object(Store, "reserve_load", side_effect=MemoryError)
+    with failing, pytest.raises(MemoryError):
+        twins.ours.load_state_dict(saved)
+    train(twins)
+    assert places(twins.ours) == [True, True, False]
 
 
 def test_the_layers_that_the_forward_needs_first_are_kept_with_their_gradients():
@@ -169,20 +227,20 @@ def test_the_budget_is_never_exceeded(dtype, budget):
     assert 0.6 * budget < torch.cuda.max_memory_allocated() - before + kept <= budget
 
 
-def test_a_layer_on_the_gpu_may_be_frozen_under_an_early_start():
-    def run(micro_batches):
+def test_a_frozen_layer_gives_its_place_to_another():
+    def run(budget):
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4))).cuda()
-        optimizer = hostadam.AdamW(model.parameters(), gpu_state_bytes="70KiB")
-        optimizer.overlap(micro_batches=micro_batches)
+        optimizer = hostadam.AdamW(model.parameters(), gpu_state_bytes=budget, overlap=True)
         for step in range(4):
             model[0].requires_grad_(step < 2)
             model(torch.ones(64, device="cuda")).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
+        assert places(optimizer) == [False, bool(budget), False, False]
         return snapshot(optimizer)
 
-    torch.testing.assert_close(run(1), run(None), check_device=False)
+    torch.testing.assert_close(run("70KiB"), run(0), check_device=False, rtol=1e-4, atol=1e-6)
 
 
 def test_a_bad_size():

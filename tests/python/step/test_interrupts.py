@@ -71,9 +71,8 @@ def prepared(kind, place=torch.clone):
         weights[1] = weights[1][::2]
     model = torch.nn.ParameterList(weights) if place is torch.clone else None
     params = list(model or weights)
-    optimizer = hostadam.AdamW(params, lr=0.1, max_grad_norm=None if kind == "early" else 1.0)
-    if kind in ("overlap", "early"):
-        optimizer.overlap(model, micro_batches=1 if kind == "early" else None)
+    options = {kind: True} if kind in ("overlap", "offload_gradients") else {}
+    optimizer = hostadam.AdamW(params, lr=0.1, max_grad_norm=1.0, **options)
 
     def backward():
         optimizer.zero_grad()
@@ -97,7 +96,7 @@ def prepared(kind, place=torch.clone):
 
 
 @pytest.mark.parametrize(
-    "kind", ["plain", "first", "non-contiguous", "recoding", "overlap", "early"]
+    "kind", ["plain", "first", "non-contiguous", "recoding", "overlap", "offload_gradients"]
 )
 def test_ctrl_c_in_a_step(monkeypatch, kind):
     monkeypatch.setattr(
@@ -107,13 +106,10 @@ def test_ctrl_c_in_a_step(monkeypatch, kind):
     optimizer.step()
     after, seen = saved(optimizer), collections.Counter()
     # The long paths repeat their lines for each array, so a sample of those is enough.
-    for nth in itertools.count(1, 1 if kind in ("plain", "overlap", "early") else 3):
+    for nth in itertools.count(1, 1 if kind in ("plain", "overlap") else 3):
         optimizer, _ = prepared(kind)
         if not interrupted(optimizer.step, nth):
             break
-        runner = optimizer._runner
-        if kind == "early" and runner.executor._early and runner.latch.reason is None:
-            optimizer.step()  # The only way on from an early start.
         seen[outcome(optimizer, before, after)] += 1
     assert seen["whole"] > 0
     assert kind != "plain" or seen.keys() == {"whole", "none"}

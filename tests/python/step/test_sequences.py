@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 import hostadam
+from hostadam._optim import attach
 from overlapped import GRADIENT_USES
 from twins import DTYPES, assert_follows, precise
 
@@ -133,7 +134,7 @@ class Job(RuleBasedStateMachine):
 
     @rule(on=st.booleans(), offloads=st.booleans())
     def switch_overlap(self, on, offloads):
-        self.ours.overlap(self.params if on else None, offload_gradients=offloads)
+        attach.configure(self.ours, {"overlap": on, "offload_gradients": offloads})
 
     @rule()
     def compare(self):

@@ -134,11 +134,11 @@ def with_float_moments(state):
     return state
 
 
-def through_a_file(state_dict):
+def through_a_file(state_dict, **options):
     file = io.BytesIO()
     torch.save(state_dict, file)
     file.seek(0)
-    return torch.load(file, weights_only=True)
+    return torch.load(file, weights_only=True, **options)
 
 
 def assert_same_bits(actual, expected):

@@ -115,6 +115,7 @@ Work analyse(const c10::OperatorHandle& op, Arguments arguments) {
 std::string signature(const c10::OperatorHandle& op, Arguments arguments) {
   std::string text;
   const auto append = [&](auto part) {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): a part may be an address
     text.append(reinterpret_cast<const char*>(&part), sizeof(part));
   };
   const auto append_item = [&](const IValue& item) {

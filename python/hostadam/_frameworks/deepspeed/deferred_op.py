@@ -8,16 +8,16 @@ import functools
 import sys
 from typing import Any
 
+from hostadam._features import Feature
 from hostadam._frameworks import table
-from hostadam._frameworks.deepspeed import takeover
-from hostadam._frameworks.patching import Function, wrapped
-from hostadam._frameworks.table import When
+from hostadam._frameworks.patching import Function
 
 _CPU_ADAM = "deepspeed.ops.adam.cpu_adam"
+_BUILDER = table.uses(_CPU_ADAM, "CPUAdamBuilder", "to put off the compilation", Feature.TAKEOVER)
 
 
 class _DeferredOp:
-    """Takes the place of both the op's builder and the op that it loads."""
+    """The stand-in for both the op's builder and the op that it loads."""
 
     def __init__(self, make_builder: Function) -> None:
         self._make_builder = make_builder
@@ -46,13 +46,10 @@ class _DeferredOp:
         return getattr(self._op, name)
 
 
-@table.wraps(
-    _CPU_ADAM, "DeepSpeedCPUAdam.__init__", "to put off its compilation after enable()", When.IMPORT
-)
+@table.wraps(_CPU_ADAM, "DeepSpeedCPUAdam.__init__", "to put off its compilation", Feature.TAKEOVER)
 def _construct(initialize: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    module = sys.modules[_CPU_ADAM]
-    if takeover.enabled and type(optimizer) is module.DeepSpeedCPUAdam:
-        with wrapped(module, "CPUAdamBuilder", _DeferredOp):
+    if type(optimizer) is sys.modules[_CPU_ADAM].DeepSpeedCPUAdam:
+        with _BUILDER.wrapped(_DeferredOp):
             initialize(optimizer, *args, **kwargs)
     else:
         initialize(optimizer, *args, **kwargs)

@@ -2,20 +2,31 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hostadam import _options
-from hostadam._frameworks import adoption, table
-from hostadam._frameworks.deepspeed import json_optimizer, takeover
+from hostadam._config import NO_OVERLAP, Config
+from hostadam._features import Feature
+from hostadam._frameworks import adoption, notice, switch, table
+from hostadam._frameworks.deepspeed import json_optimizer
 from hostadam._frameworks.deepspeed.route import Route
-from hostadam._frameworks.patching import Function, replaced
-from hostadam._frameworks.table import When
-from hostadam._frameworks.takeover import give_back, report
+from hostadam._frameworks.patching import Function
+from hostadam._frameworks.takeover import give_back, report, suspended
 from hostadam._optim import attach
 from hostadam._optim.adam import Adam
 
 _ENGINE = "deepspeed.runtime.engine"
+_FORCES_ITS_OWN, _BUILDS, _ENGINES_FUSED_ADAM, _STAGE_3S_CPU_ADAM, _SUPPORTED = (
+    table.uses(module, target, "to have one engine accept our optimizer", Feature.ZERO)
+    for module, target in (
+        (_ENGINE, "DeepSpeedEngine.zero_force_ds_cpu_optimizer"),
+        (_ENGINE, "DeepSpeedEngine._configure_basic_optimizer"),
+        (_ENGINE, "FusedAdam"),
+        ("deepspeed.runtime.zero.stage3", "DeepSpeedCPUAdam"),
+        ("deepspeed.runtime.zero.utils", "ZERO_SUPPORTED_OPTIMIZERS"),
+    )
+)
 _PROFILE = attach.Profile(
     int_steps=True,
     keeps_views=True,
@@ -38,6 +49,11 @@ _PROFILE = attach.Profile(
         ),
     ),
 )
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Raises ValueError for one that no engine could take."""
+    _PROFILE.check(Config().with_options(options).with_options(NO_OVERLAP), [dict(options)])
 
 
 def _obstacle(engine: Any) -> str | None:
@@ -75,7 +91,7 @@ def _why_left(engine: Any, client: Any) -> str | None:
 
 
 def _any_class_offloads(engine: Any) -> contextlib.AbstractContextManager[None]:
-    return replaced(engine, "zero_force_ds_cpu_optimizer", lambda: False)
+    return _FORCES_ITS_OWN.replaced(lambda: False, on=engine)
 
 
 @contextlib.contextmanager
@@ -84,13 +100,12 @@ def _accepted(engine: Any, kind: type[Adam]) -> Iterator[None]:
 
     The name in `deepspeed.ops.adam` stays, since modules that are imported meanwhile would keep it.
     """
-    stage3, utils = (
-        importlib.import_module(f"deepspeed.runtime.zero.{name}") for name in ("stage3", "utils")
-    )
+    importlib.import_module(_STAGE_3S_CPU_ADAM.module)
+    supported = importlib.import_module(_SUPPORTED.module).ZERO_SUPPORTED_OPTIMIZERS
     with (
-        replaced(stage3, "DeepSpeedCPUAdam", kind),
-        replaced(importlib.import_module(_ENGINE), "FusedAdam", kind),
-        replaced(utils, "ZERO_SUPPORTED_OPTIMIZERS", [*utils.ZERO_SUPPORTED_OPTIMIZERS, kind]),
+        _STAGE_3S_CPU_ADAM.replaced(kind),
+        _ENGINES_FUSED_ADAM.replaced(kind),
+        _SUPPORTED.replaced([*supported, kind]),
         _any_class_offloads(engine),
     ):
         yield
@@ -106,22 +121,22 @@ def _prepared(optimizer: Adam) -> Adam:
     return optimizer
 
 
-def _take_over(configure: Function, engine: Any, client: Any, parameters: Any) -> None:
-    options = dict(takeover.options)
+def _take_over(configure: Function, engine: Any, client: Any) -> None:
+    options = {} if switch.current is None else dict(switch.current.options)
     if client is None:
         options.update(engine.optimizer_params() or {})
-    elif isinstance(client, Adam) and client.stats()["overlap"] is not None:
+    elif isinstance(client, Adam) and attach.config_of(client).overlap:
         # The profile turns off the optimizer's own overlap, and ZeRO's takes its place.
         options["overlap"] = True
-    route = Route(engine, _options.flag("overlap", options.pop("overlap", False)))
+    route = Route(engine, _options.flag("overlap", options.get("overlap")))
+    # DeepSpeed moves the gradients itself.
+    options.update(NO_OVERLAP)
     with contextlib.ExitStack() as stack:
         if client is None:
             source = f"the config's {engine.optimizer_name()}"
             recipe = json_optimizer.read(engine.optimizer_name().lower(), options)
             kind = recipe.kind
-            stack.enter_context(
-                replaced(engine, "_configure_basic_optimizer", lambda p: _prepared(recipe.build(p)))
-            )
+            stack.enter_context(_BUILDS.replaced(lambda p: _prepared(recipe.build(p)), on=engine))
         else:
             source = "the caller's optimizer"
             if not isinstance(client, Adam):
@@ -129,7 +144,7 @@ def _take_over(configure: Function, engine: Any, client: Any, parameters: Any) -
                 adoption.adopt(client, **options)
             kind = type(_prepared(client))
         with _accepted(engine, kind), route.applied():
-            configure(engine, client, parameters)
+            configure()
 
     groups = engine.basic_optimizer.param_groups
     modes = sorted({"decoupled" if group["decoupled_weight_decay"] else "L2" for group in groups})
@@ -137,18 +152,26 @@ def _take_over(configure: Function, engine: Any, client: Any, parameters: Any) -
         f"took over {source} as hostadam.{kind.__name__}, with {' and '.join(modes)} decay; "
         f"{route.describe()}"
     )
+    notice.withdraw()
 
 
 @table.wraps(
-    _ENGINE, "DeepSpeedEngine._configure_optimizer", "to step ZeRO on hostadam", When.IMPORT
+    _ENGINE, "DeepSpeedEngine._configure_optimizer", "to step ZeRO on hostadam", Feature.NAMES
 )
-def _configure(configure: Function, engine: Any, client: Any, parameters: Any) -> None:
-    if callable(client):
-        client = client(parameters)
+def _configure_optimizer(
+    original: Function, engine: Any, client: Any, parameters: Any, *args: Any, **kwargs: Any
+) -> None:
+    """The engine's config decides about each optimizer that is built here."""
+    with suspended():
+        client = client(parameters) if callable(client) else client
+        _decide(lambda: original(engine, client, parameters, *args, **kwargs), engine, client)
+
+
+def _decide(configure: Function, engine: Any, client: Any) -> None:
     is_named = client is None and json_optimizer.is_ours(engine.optimizer_name())
     is_ours = is_named or isinstance(client, Adam)
-    if not (is_ours or takeover.enabled):
-        configure(engine, client, parameters)
+    if not (is_ours or switch.current is not None):
+        configure()
         return
 
     obstacle = _obstacle(engine)
@@ -161,11 +184,11 @@ def _configure(configure: Function, engine: Any, client: Any, parameters: Any) -
     if not is_ours:
         reason = reason or _why_left(engine, client)
     if reason is None:
-        _take_over(configure, engine, client, parameters)
+        _take_over(configure, engine, client)
         return
     # Accelerate would have replaced an optimizer that was not ours with one that DeepSpeed accepts.
     with _any_class_offloads(engine) if is_ours else contextlib.nullcontext():
-        configure(engine, client, parameters)
+        configure()
     report(f"left the optimizer to DeepSpeed, because {reason}")
 
 
@@ -173,7 +196,9 @@ def _configure(configure: Function, engine: Any, client: Any, parameters: Any) -
     _ENGINE,
     "DeepSpeedEngine._is_supported_optimizer",
     "to accept HostAdam and HostAdamW",
-    When.IMPORT,
+    Feature.NAMES,
 )
-def _know_our_names(is_supported: Function, engine: Any, name: str) -> bool:
-    return json_optimizer.is_ours(name) or is_supported(engine, name)
+def _know_our_names(
+    is_supported: Function, engine: Any, name: str, *args: Any, **kwargs: Any
+) -> bool:
+    return json_optimizer.is_ours(name) or is_supported(engine, name, *args, **kwargs)

@@ -3,11 +3,14 @@
 from typing import Any
 
 from hostadam import _options
-from hostadam._state import schema
+from hostadam._placement import cost
 
 
 def of(engine: Any) -> tuple[int, int]:
-    """Returns the elements that this rank updates, and its host bytes once it has stepped."""
+    """Returns the elements that this rank updates, and its host bytes once it has stepped.
+
+    DeepSpeed's buffers exist by now, and the moments do not.
+    """
     zero, groups = engine.optimizer, engine.basic_optimizer.param_groups
     # ZeRO-3 lists its masters in the groups only during a step.
     sub_groups = enumerate(getattr(zero, "fp32_partitioned_groups_flat", ()))
@@ -16,8 +19,7 @@ def of(engine: Any) -> tuple[int, int]:
     if hasattr(zero, "backup_optimizer"):
         masters = [(master, group) for master, group in masters if master.is_cpu]
     moments = sum(
-        master.numel()
-        * schema.bytes_per_element(_options.Precision.of(group).state_dtype, master.dtype)
+        master.numel() * cost.state_bytes(master.dtype, _options.Precision.of(group))
         for master, group in masters
     )
 

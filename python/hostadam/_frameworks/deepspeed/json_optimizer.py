@@ -12,6 +12,8 @@ _TORCH_ADAMW_DECAY = 0.01
 
 
 class Recipe(NamedTuple):
+    """A class of ours and its arguments."""
+
     kind: type[Adam]
     arguments: dict[str, Any]
     bias_correction: bool

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hostadam._frameworks.deepspeed.mixin import Mixin
+from hostadam._frameworks.deepspeed.mixin import Mixin, overrides
+from hostadam._frameworks.deepspeed.releases import STAGE_1_AND_2, STAGE_3
 from hostadam._frameworks.patching import replaced
 from hostadam._optim import attach
-from hostadam._optim.attach import Piece, Pieces, StepRequest
+from hostadam._optim.attach import Segment, Segments, StepRequest
 
 
 class Partition(NamedTuple):
-    """This rank's part of a parameter group or a sub-group."""
+    """One rank's part of a parameter group or a sub-group."""
 
     master: Tensor
     # The same elements in the model's dtype, where the model's parameters find them.
@@ -27,6 +28,8 @@ class Partition(NamedTuple):
 
 
 class OnePass(Mixin):
+    """The part of the one-pass step that all stages share."""
+
     _multiplier = 1.0
     _is_stepping = False
 
@@ -39,18 +42,19 @@ class OnePass(Mixin):
         still multiplied by the loss scale."""
         return True
 
-    def _pieces(self) -> Pieces:
-        wholes = [Piece(p.master, 0, p.master.numel(), p.weights) for p in self._partitions()]
-        return Pieces(wholes, self._clears_gradients())
+    def _segments(self) -> Segments:
+        wholes = [Segment(p.master, 0, p.master.numel(), p.weights) for p in self._partitions()]
+        return Segments(wholes, self._clears_gradients())
 
     def _update(self) -> None:
-        request = StepRequest(self._multiplier, weight_copy=self._pieces())
+        request = StepRequest(self._multiplier, segments=self._segments())
         with attach.requested(self.optimizer, request):
             self.optimizer.step()
 
-    def step(self, closure: Any = None) -> Any:
+    @overrides()
+    def step(self, *args: Any, **kwargs: Any) -> Any:
         with replaced(self, "_is_stepping", True):
-            result = super().step(closure)
+            result = super().step(*args, **kwargs)
         if self.overflow and self._clears_gradients():
             for partition in self._partitions():
                 assert partition.master.grad is not None
@@ -64,7 +68,7 @@ def _one() -> Tensor:
 
 
 class _Done:
-    """Takes the place of a tensor or a list of them, and ignores whatever is done to it."""
+    """The stand-in for a tensor or a list of them, which ignores whatever is done to it."""
 
     def _itself(self, *args: Any, **kwargs: Any) -> "_Done":
         return self
@@ -73,6 +77,8 @@ class _Done:
 
 
 class OnePassStage1And2(OnePass):
+    """The one-pass step of ZeRO-1 and ZeRO-2."""
+
     # `step()` copies from the first of these lists to the last, and then clears the gradients.
     _LISTS = (
         "single_partition_of_fp32_groups",
@@ -86,14 +92,17 @@ class OnePassStage1And2(OnePass):
             for i, master in enumerate(self.single_partition_of_fp32_groups)
         ]
 
-    def step(self, closure: Any = None) -> Any:
+    @overrides(STAGE_1_AND_2)
+    def step(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as self._skipped_copies:
-            return super().step(closure)
+            return super().step(*args, **kwargs)
 
+    @overrides(STAGE_1_AND_2)
     def unscale_and_clip_grads(self, grad_groups_flat: Any, total_norm: Any) -> None:
         super().unscale_and_clip_grads([factor := _one()], total_norm)
         self._multiplier = factor.item()
 
+    @overrides(STAGE_1_AND_2)
     def _optimizer_step(self, group_no: int) -> None:
         if group_no > 0:
             return
@@ -103,6 +112,7 @@ class OnePassStage1And2(OnePass):
             done = [_Done()] * len(self.bit16_groups)
             self._skipped_copies.enter_context(replaced(self, name, done))
 
+    @overrides(STAGE_1_AND_2)
     def reset_cpu_buffers(self) -> None:
         """`step()` calls this after its copies, and before it gathers the weights."""
         super().reset_cpu_buffers()
@@ -111,6 +121,8 @@ class OnePassStage1And2(OnePass):
 
 
 class OnePassStage3(OnePass):
+    """The one-pass step of ZeRO-3."""
+
     def _host_sub_groups(self) -> list[int]:
         """`offload_optimizer.ratio` leaves the first sub-groups on the GPU, and to DeepSpeed."""
         return [i for i, device in self.subgroup_to_device.items() if device == "cpu"]
@@ -126,6 +138,7 @@ class OnePassStage3(OnePass):
         # With this method, DeepSpeed itself clears the gradients that a step has not written.
         return not hasattr(self, "_fill_missing_grad_partitions")
 
+    @overrides(STAGE_3)
     def unscale_and_clip_grads(self, sub_group_id: int, total_norm: Any) -> None:
         if self.subgroup_to_device[sub_group_id] != "cpu":
             super().unscale_and_clip_grads(sub_group_id, total_norm)
@@ -135,6 +148,7 @@ class OnePassStage3(OnePass):
             super().unscale_and_clip_grads(sub_group_id, total_norm)
         self._multiplier = master.grad.item()
 
+    @overrides(STAGE_3)
     def _optimizer_step(self, sub_group_id: int) -> None:
         if self.subgroup_to_device[sub_group_id] != "cpu":
             super()._optimizer_step(sub_group_id)
@@ -147,6 +161,7 @@ class OnePassStage3(OnePass):
             finally:
                 self._clear_fp32_optimizer_param_groups()
 
+    @overrides(STAGE_3)
     def _reassign_or_swap_out_partitioned_parameters(self, sub_group_id: int) -> None:
         if self._is_stepping and self.subgroup_to_device[sub_group_id] == "cpu":
             self._unflatten_partitioned_parameters(sub_group_id)

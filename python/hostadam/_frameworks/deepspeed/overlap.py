@@ -9,15 +9,23 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from hostadam._features import Feature
 from hostadam._frameworks import table
-from hostadam._frameworks.deepspeed.mixin import Mixin
+from hostadam._frameworks.deepspeed.mixin import Mixin, overrides
 from hostadam._frameworks.deepspeed.one_pass import Partition
+from hostadam._frameworks.deepspeed.releases import STAGE_3
 from hostadam._frameworks.patching import Function, around, replaced
 from hostadam._optim import attach
-from hostadam._optim.attach import Piece, Pieces
+from hostadam._optim.attach import Segment, Segments
 
 _BUCKET = "_PartitionedParameterCoordinator__prefetch_bucket_sz"
 _IN_FLIGHT = "_PartitionedParameterCoordinator__inflight_param_registry"
+_FETCH = table.uses(
+    "deepspeed.runtime.zero.partitioned_param_coordinator",
+    "PartitionedParameterCoordinator.fetch_sub_module",
+    "to hold one engine's prefetch to one bucket",
+    Feature.ZERO,
+)
 
 
 class _Cut(NamedTuple):
@@ -40,11 +48,11 @@ def _cuts(index: int, partition: Partition) -> list[_Cut]:
 
 
 class Overlap(Mixin):
+    """The overlapped step of ZeRO-1 and ZeRO-2, which ZeRO-3's extends."""
+
     def set_up(self) -> None:
-        self._background = attach.allow_background_pieces(self.optimizer)
-        # For each parameter's id, the number of gradients that had arrived before its latest one.
-        self._arrivals: dict[int, int] = {}
-        self._arrived = 0
+        attach.overlap_segments(self.optimizer)
+        self._arrivals, self._has_a_gradient = attach.Arrivals(), False
         self._cuts = [cut for pair in enumerate(self._partitions()) for cut in _cuts(*pair)]
         self._arrival_hooks = [
             cut.param.register_hook(functools.partial(self._note_arrival, id(cut.param)))
@@ -53,83 +61,88 @@ class Overlap(Mixin):
         ]
 
     def _note_arrival(self, param_id: int, grad: Tensor) -> None:
-        if self._arrived == 0:
+        if not self._has_a_gradient:
             # DeepSpeed is about to write the buffer that the update reads.
-            self._background.wait_for([partition.master for partition in self._partitions()])
-        self._arrived += 1
-        self._arrivals[param_id] = self._arrived
+            attach.wait_for_updates_of([partition.master for partition in self._partitions()])
+        self._has_a_gradient = True
+        self._arrivals.note(param_id)
 
-    def _pieces(self) -> Pieces:
+    def _segments(self) -> Segments:
         """Gradients arrive in the reverse order of first use. ZeRO-3 gathers its small, persistent
         parameters within `step()`, so those come before all others."""
 
         def urgency(cut: _Cut) -> tuple[bool, int]:
-            return getattr(cut.param, "ds_persist", False), self._arrivals.get(id(cut.param), 0)
+            return not getattr(cut.param, "ds_persist", False), self._arrivals.rank(cut.param)
 
         partitions = self._partitions()
-        pieces = [
-            Piece(partitions[i].master, start, end - start, partitions[i].weights[start:end])
-            for _, i, start, end in sorted(self._cuts, key=urgency, reverse=True)
+        segments = [
+            Segment(partitions[i].master, start, end - start, partitions[i].weights[start:end])
+            for _, i, start, end in sorted(self._cuts, key=urgency)
         ]
-        return Pieces(pieces, self._clears_gradients(), in_background=True)
+        return Segments(segments, self._clears_gradients())
 
-    def step(self, closure: Any = None) -> Any:
-        self._background.wait()
-        self._arrived = 0
+    @overrides()
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        self.optimizer.synchronize()
+        self._has_a_gradient = False
         try:
-            return super().step(closure)
+            return super().step(*args, **kwargs)
         finally:
             # An earlier guard would block DeepSpeed, which renews its views of all weights.
-            self._background.watch_weights()
+            attach.GUARD.arm()
 
-    def destroy(self) -> None:
-        self._background.wait()
+    @overrides()
+    def destroy(self, *args: Any, **kwargs: Any) -> None:
+        attach.GUARD.wait_and_rest()
         for hook in self._arrival_hooks:
             hook.remove()
-        super().destroy()
+        super().destroy(*args, **kwargs)
 
 
 class OverlapStage3(Overlap):
+    """The overlapped step of ZeRO-3."""
+
     def set_up(self) -> None:
         super().set_up()
         self._fetching = threading.Lock()
         coordinator = self._get_param_coordinator()
-        if hasattr(coordinator, _BUCKET) and hasattr(coordinator, _IN_FLIGHT):
-            around(coordinator, "fetch_sub_module")(self._fetch_one_bucket_ahead)
+        method = _FETCH.target.rpartition(".")[2]
+        if all(hasattr(coordinator, name) for name in (_BUCKET, _IN_FLIGHT, method)):
+            around(coordinator, method, self._fetch_one_bucket_ahead)
 
-    def _fetch_one_bucket_ahead(self, fetch: Function, module: nn.Module, forward: bool) -> None:
+    def _fetch_one_bucket_ahead(
+        self, fetch: Function, module: nn.Module, *args: Any, **kwargs: Any
+    ) -> None:
         """Each module prefetches one more bucket, so the gathers run ever further ahead of the
         forward, which would then wait for updates that it does not need yet. The limit always
         holds: all ranks must gather alike, and a backward that made up for it would take memory."""
         # Two threads of a backward can fetch one leaf module, and the second then only waits.
         if not self._fetching.acquire(blocking=False):
-            fetch(module, forward)
+            fetch(module, *args, **kwargs)
             return
         try:
             coordinator = self._get_param_coordinator()
             own = set(map(id, module.parameters(recurse=False)))
             ahead = sum(p.ds_numel for p in getattr(coordinator, _IN_FLIGHT) if id(p) not in own)
             with replaced(coordinator, _BUCKET, getattr(coordinator, _BUCKET) - ahead):
-                fetch(module, forward)
+                fetch(module, *args, **kwargs)
         finally:
             self._fetching.release()
 
-    def wait_for_weights(self, weights: list[Tensor]) -> None:
-        self._background.wait_for(weights)
-
-    def _post_step(self, *args: Any) -> None:
+    @overrides(STAGE_3)
+    def _post_step(self, *args: Any, **kwargs: Any) -> None:
         """`step()` ends with this, which gathers the persistent parameters."""
-        self._background.watch_weights()
-        super()._post_step(*args)
+        attach.GUARD.arm()
+        super()._post_step(*args, **kwargs)
 
 
 @table.wraps(
     "deepspeed.runtime.zero.partition_parameters",
     "Init._ensure_availability_of_partitioned_params",
     "to make ZeRO-3's gathers wait for an overlapped update on any thread",
+    Feature.OVERLAP,
+    Feature.ZERO3_OVERLAP,
 )
-def _before_a_gather(ensure: Function, init: Any, params: list[Any]) -> None:
-    for param in params:
-        if isinstance(zero := getattr(param, "_z3_optimizer", None), OverlapStage3):
-            zero.wait_for_weights([param.ds_tensor])
-    ensure(init, params)
+def _before_a_gather(ensure: Function, init: Any, params: Any, *args: Any, **kwargs: Any) -> None:
+    attach.wait_for_updates_of([param.ds_tensor for param in params])
+    ensure(init, params, *args, **kwargs)

@@ -1,14 +1,20 @@
 """Keeps the moments on the host when ZeRO loads them, or moves its own state between devices."""
 
-import importlib
 from collections.abc import Container
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from hostadam._frameworks.deepspeed.mixin import Mixin
-from hostadam._frameworks.patching import Function, replaced, wrapped
+from hostadam._features import Feature
+from hostadam._frameworks import table
+from hostadam._frameworks.deepspeed.mixin import Mixin, overrides
+from hostadam._frameworks.deepspeed.releases import STAGE_3
+from hostadam._frameworks.patching import Function
+
+_ZEROS_LIKE = table.uses("torch", "zeros_like", "to load ZeRO's moments on the host", Feature.ZERO)
+_FUSED_ADAM = table.uses(
+    "deepspeed.ops.adam.fused_adam", "FusedAdam", "to have ZeRO-3 offload its states", Feature.ZERO
+)
 
 
 def _on_the_host(zeros_like: Function, *args: Any, **kwargs: Any) -> Any:
@@ -16,11 +22,15 @@ def _on_the_host(zeros_like: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 class ResidentState(Mixin):
+    """The overrides that every engine on hostadam gets."""
+
+    @overrides()
     def _load_universal_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         """DeepSpeed bypasses `load_state_dict`, and builds each moment as `zeros_like(master)`."""
-        with wrapped(torch, "zeros_like", _on_the_host):
+        with _ZEROS_LIKE.wrapped(_on_the_host):
             return super()._load_universal_checkpoint(*args, **kwargs)
 
+    @overrides()
     def offload_states(
         self, include: Container[Any] | None = None, *args: Any, **kwargs: Any
     ) -> None:
@@ -30,14 +40,15 @@ class ResidentState(Mixin):
         moving = [k for k in Kind if k != Kind.optim_states and (include is None or k in include)]
         self.optimizer.synchronize()
         # ZeRO-3 accepts only this class.
-        fused_adam = importlib.import_module("deepspeed.ops.adam.fused_adam")
-        with replaced(fused_adam, "FusedAdam", type(self.optimizer)):
+        with _FUSED_ADAM.replaced(type(self.optimizer)):
             super().offload_states(moving, *args, **kwargs)
 
 
 class GpuShare(Mixin):
-    """With `offload_optimizer.ratio` below 1, a torch optimizer steps the masters that are on the
-    GPU. ZeRO-3 loads their state through ours, and expects it back in fp32 and on the GPU."""
+    """The load of the masters that `offload_optimizer.ratio` leaves to torch's Adam on the GPU.
+
+    ZeRO-3 loads their state through ours, and expects it back in fp32 and on the GPU.
+    """
 
     def set_up(self) -> None:
         self._as_saved: dict[Tensor, Any] = {}
@@ -53,9 +64,10 @@ class GpuShare(Mixin):
                     self._as_saved[master] = state.pop(key)
         return {**state_dict, "state": state}
 
-    def _move_state_to_backup_optimizer(self) -> None:
+    @overrides(STAGE_3)
+    def _move_state_to_backup_optimizer(self, *args: Any, **kwargs: Any) -> None:
         self.optimizer.state.update(self._as_saved)
         self._as_saved.clear()
-        super()._move_state_to_backup_optimizer()
+        super()._move_state_to_backup_optimizer(*args, **kwargs)
         for master, state in self.backup_optimizer.state.items():
             state.update({key: state[key].to(master.device) for key in ("exp_avg", "exp_avg_sq")})

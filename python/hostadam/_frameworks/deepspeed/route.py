@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 
-from hostadam._frameworks.deepspeed import footprint, releases
+from hostadam import _features
+from hostadam._features import Feature
+from hostadam._frameworks import switch
+from hostadam._frameworks.deepspeed import footprint, mixin, releases
 from hostadam._frameworks.deepspeed.one_pass import OnePassStage1And2, OnePassStage3
 from hostadam._frameworks.deepspeed.overlap import Overlap, OverlapStage3
 from hostadam._frameworks.deepspeed.releases import ONE_PASS, SMALL_BUFFERS, WHOLE_SUMS
@@ -18,8 +21,10 @@ from hostadam._frameworks.deepspeed.small_buffers import (
     SmallBuffersStage3,
 )
 from hostadam._frameworks.deepspeed.whole_sums import WholeSums
-from hostadam._frameworks.patching import Function, wrapped
+from hostadam._frameworks.patching import Function
 from hostadam._host import memory
+
+_CONSTRUCTORS = [mixin.row(class_name, "__init__") for class_name in mixin.MODULES]
 
 
 def _why_separate_passes(engine: Any, kind: type) -> str | None:
@@ -40,8 +45,23 @@ def _why_separate_passes(engine: Any, kind: type) -> str | None:
     return cause or releases.why_unknown(kind, ONE_PASS)
 
 
+def _overlap(zero: Any, stage: int) -> str | None:
+    """Adds the mixin, or says why it cannot."""
+    if stage < 3 and max(zero.partition_count) > 1:
+        return "the ranks gather all weights at once"
+    kind = OverlapStage3 if stage == 3 else Overlap
+    switch.require(Feature.OVERLAP)
+    needed = {Feature.OVERLAP, *[Feature.ZERO3_OVERLAP] * (stage == 3)}
+    if method := kind.lacks_in(zero):
+        return f"this release has no {method}"
+    if not needed.isdisjoint(_features.unavailable):
+        return "a patch that it needs is missing"
+    kind.add_to(zero)
+    return None
+
+
 class Route:
-    """Extends the ZeRO optimizer that an engine builds, and remembers what to tell the user."""
+    """The mixins that one engine's ZeRO optimizer gets, and what to tell the user about them."""
 
     def __init__(self, engine: Any, overlaps: bool) -> None:
         self._engine, self._overlaps = engine, overlaps
@@ -50,12 +70,10 @@ class Route:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        from deepspeed.runtime.zero import stage3, stage_1_and_2
-
-        with (
-            wrapped(stage_1_and_2.DeepSpeedZeroOptimizer, "__init__", self._construct),
-            wrapped(stage3.DeepSpeedZeroOptimizer_Stage3, "__init__", self._construct),
-        ):
+        with contextlib.ExitStack() as stack:
+            for constructor in _CONSTRUCTORS:
+                importlib.import_module(constructor.module)
+                stack.enter_context(constructor.wrapped(self._construct))
             yield
 
     def describe(self) -> str:
@@ -95,10 +113,8 @@ class Route:
             self._notes = ["in one pass"]
             if why_large:
                 self._notes.append(f"with DeepSpeed's fp32 gradients, as {why_large}")
-            gathers = stage < 3 and max(zero.partition_count) > 1
-            self._why_not_overlapped = "the ranks gather all weights at once" if gathers else None
-            if self._overlaps and not gathers:
-                (OverlapStage3 if stage == 3 else Overlap).add_to(zero)
+            if self._overlaps:
+                self._why_not_overlapped = _overlap(zero, stage)
 
         if hasattr(zero, "backup_optimizer") and hasattr(zero, "_move_state_to_backup_optimizer"):
             GpuShare.add_to(zero)

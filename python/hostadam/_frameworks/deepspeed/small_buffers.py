@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from hostadam._frameworks.deepspeed.mixin import Mixin
+from hostadam._frameworks.deepspeed.mixin import Mixin, overrides
+from hostadam._frameworks.deepspeed.releases import STAGE_1_AND_2, STAGE_3
 from hostadam._frameworks.patching import Function, replaced
 from hostadam._optim import attach
 
@@ -32,6 +33,8 @@ def _set_gradient(master: Tensor, gradient: Tensor) -> None:
 
 
 class SmallBuffers(Mixin):
+    """The part of the smaller buffers that all stages share."""
+
     _pins_gradients = False
 
     def construct(self, initialize: Function, *args: Any, **kwargs: Any) -> None:
@@ -60,6 +63,9 @@ class SmallBuffers(Mixin):
 
 
 class SmallBuffersStage1And2(SmallBuffers):
+    """The smaller buffers of ZeRO-1 and ZeRO-2."""
+
+    @overrides(STAGE_1_AND_2)
     def initialize_optimizer_states(self) -> None:
         """In DeepSpeed this only creates the fp32 gradients."""
         self.param_buffer_of_bit16_for_cpu_offload_groups: list[Tensor] = []
@@ -78,11 +84,13 @@ class SmallBuffersStage1And2(SmallBuffers):
 
 
 class SmallBuffersStage3(SmallBuffers):
-    """Each master's gradient is its part of the buffer in which DeepSpeed sums micro-batches."""
+    """The smaller buffers of ZeRO-3, where a gradient is a part of the sum of micro-batches."""
 
+    @overrides(STAGE_3)
     def initialize_optimizer_states(self) -> None:
         """In DeepSpeed this only creates the fp32 gradients."""
 
+    @overrides(STAGE_3)
     def _setup_for_real_optimizer(self) -> None:
         super()._setup_for_real_optimizer()
         sums = self._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
@@ -104,10 +112,12 @@ class SmallBuffersStage3(SmallBuffers):
             # DeepSpeed converts each finished sum to this dtype, and copies it to the gradient.
             (self.master_weights_and_grads_dtype,) = buffers
 
+    @overrides(STAGE_3)
     def _fp32_state_allgather(self, *args: Any, **kwargs: Any) -> Any:
         with replaced(self, "master_weights_and_grads_dtype", torch.float32):
             return super()._fp32_state_allgather(*args, **kwargs)
 
-    def get_fp32_grad_partitions(self) -> dict[int, dict[int, Tensor]]:
-        groups = super().get_fp32_grad_partitions()
+    @overrides(STAGE_3)
+    def get_fp32_grad_partitions(self, *args: Any, **kwargs: Any) -> dict[int, dict[int, Tensor]]:
+        groups = super().get_fp32_grad_partitions(*args, **kwargs)
         return {i: {j: grad.float() for j, grad in grads.items()} for i, grads in groups.items()}

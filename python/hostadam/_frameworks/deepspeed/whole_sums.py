@@ -8,14 +8,18 @@ from typing import Any
 
 from torch import Tensor
 
-from hostadam._frameworks.deepspeed.mixin import Mixin
+from hostadam._frameworks.deepspeed.mixin import Mixin, overrides
+from hostadam._frameworks.deepspeed.releases import STAGE_1_AND_2
 from hostadam._frameworks.patching import replaced
 
 
 class WholeSums(Mixin):
+    """The overrides that store the sum after every micro-batch."""
+
     def set_up(self) -> None:
         self._summed: set[int] = set()
 
+    @overrides(STAGE_1_AND_2)
     def async_accumulate_grad_in_cpu_via_gpu(self, param: Tensor) -> None:
         """DeepSpeed's method stores the gradient in micro-step 0, and adds to it in any other."""
         for micro_step in (1, 0) if id(param) in self._summed else (0,):
@@ -23,6 +27,7 @@ class WholeSums(Mixin):
                 super().async_accumulate_grad_in_cpu_via_gpu(param)
         self._summed.add(id(param))
 
-    def step(self, closure: Any = None) -> Any:
+    @overrides(STAGE_1_AND_2)
+    def step(self, *args: Any, **kwargs: Any) -> Any:
         self._summed.clear()
-        return super().step(closure)
+        return super().step(*args, **kwargs)

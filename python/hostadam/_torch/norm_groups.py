@@ -9,14 +9,12 @@ from hostadam._torch import private
 _NAMES = ("world", "replicated")
 
 
-def parse(value: Any) -> Any:
+def parse(name: str, value: Any) -> Any:
     if isinstance(value, str) and value.lower() in _NAMES:
         return value.lower()
     if value is None or isinstance(value, dist.ProcessGroup):
         return value
-    raise ValueError(
-        f"grad_norm_group must be a process group, 'world' or 'replicated', but is {value!r}"
-    )
+    raise ValueError(f"{name} must be a process group, 'world' or 'replicated', but is {value!r}")
 
 
 def described(setting: Any) -> Any:

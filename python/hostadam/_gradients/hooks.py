@@ -1,6 +1,5 @@
 """Takes each parameter's gradient off its device as soon as backward has made it."""
 
-import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,52 +7,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hostadam._overlap import cuda_graphs, replicas
-from hostadam._overlap.gradient_operators import OffloadedGradient
-from hostadam._overlap.host_gradient import HostGradient, StartEarly
-from hostadam._overlap.offloader import Offloader
+from hostadam import _features
+from hostadam._features import Feature
+from hostadam._gradients import cuda_graphs
+from hostadam._gradients.arrivals import Arrivals
+from hostadam._gradients.host_gradient import HostGradient
+from hostadam._gradients.offloaded_gradient import OffloadedGradient
+from hostadam._gradients.offloader import Offloader
 from hostadam._torch import layouts, shards, watching
 from hostadam._torch.dispatch import Geometry
 
-_clock = itertools.count(1)
-
-
-def gradient_of(param: Tensor) -> HostGradient | None:
-    """Returns the parameter's gradient if that is on the host."""
-    part = shards.local(param.grad)
-    return part.on_host if type(part) is OffloadedGradient else None
-
 
 class ParameterHooks:
-    """The parameter keeps these alive, so they hold it weakly, and its optimizer not at all."""
+    """The hooks on one parameter. It keeps them alive, so they hold it and their owner weakly."""
 
     def __init__(
         self,
         param: Tensor,
         offloader: Offloader | None,
-        start_early: StartEarly,
-        on_takeover: Callable[[], object],
+        arrivals: Arrivals,
+        close_the_owner: "weakref.WeakMethod[Callable[[], None]]",
     ) -> None:
-        """Without an offloader it only notes the order in which gradients arrive."""
         for hook in watching.post_accumulate_hooks(param):
-            if isinstance(hook, ParameterHooks):
-                hook.on_takeover()
-        self.on_takeover: Callable[[], object] = on_takeover
-        self.last_arrival = 0
-        self.inbox = None if offloader is None else offloader.inbox_for(param)
-        self._offloader, self._start_early = offloader, start_early
+            if isinstance(hook, ParameterHooks) and (close := hook.close_the_owner()) is not None:
+                close()
+        self.close_the_owner: weakref.WeakMethod[Callable[[], None]] = close_the_owner
+        self.slot = None if offloader is None else offloader.slot_for(param)
+        self._offloader, self._arrivals = offloader, arrivals
         self._param = weakref.ref(param)
-        self._had_a_gradient = self._keeps_on_device = False
+        self._had_a_gradient = self._leaves = False
         self._checked: tuple[Any, ...] = ()
         self._geometry: Geometry | None = None
         self._handles = [param.register_post_accumulate_grad_hook(self)]
         if offloader is not None:
             self._handles.append(param.register_hook(self._before_accumulating))
 
-    def keep_on_device(self, keeps: bool) -> None:
-        if keeps and not self._keeps_on_device and self.inbox is not None:
-            self.inbox.release()
-        self._keeps_on_device = keeps
+    def set_leaves(self, leaves: bool) -> None:
+        if self._leaves and not leaves and self.slot is not None:
+            self.slot.release()
+        self._leaves = leaves
 
     def remove(self) -> None:
         while self._handles:
@@ -65,9 +57,9 @@ class ParameterHooks:
         self._had_a_gradient = param is not None and type(param.grad) is Tensor
 
     def __call__(self, param: Tensor) -> None:
-        self.last_arrival = next(_clock)
-        stays = self._keeps_on_device or replicas.is_replicated(param)
-        if stays or self._offloader is None or self.inbox is None:
+        self._arrivals.note(id(param))
+        stays = not self._leaves or Feature.OFFLOAD in _features.unavailable
+        if stays or self._offloader is None or self.slot is None:
             return
         if self._had_a_gradient and not _reclaim_gradient(param):
             return
@@ -83,7 +75,7 @@ class ParameterHooks:
             grad = grad.new_empty_strided(geometry.size, geometry.stride).copy_(grad)
         else:
             grad = cuda_graphs.safe_to_download(grad)
-        gradient = HostGradient(self._offloader, self.inbox, grad, geometry, self._start_early)
+        gradient = HostGradient(self._offloader, self.slot, grad, geometry)
         gradient.add(grad)
         param.grad = shards.sharded_like(param, OffloadedGradient(gradient, geometry))
 
@@ -119,8 +111,8 @@ def _reclaim_gradient(param: Tensor) -> bool:
 
 
 def _await_fsdp_offload(param: Any) -> None:
-    """Under CPUOffloadPolicy, torch 2.10 and 2.11 call the hook while the gradient's copy to the
-    host is still queued on the current stream."""
+    """Under CPUOffloadPolicy, foreach_reduce of torch 2.10 and 2.11 calls the hook while
+    the gradient's copy to the host is still queued on the current stream."""
     on_a_gpu_mesh = shards.is_dtensor(param) and param.device_mesh.device_type == "cuda"
     if on_a_gpu_mesh and shards.local(param).is_cpu:
         torch.cuda.current_stream().synchronize()

@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hostadam import _core
+from hostadam._config import Config
 from hostadam._host import memory
 from hostadam._state.schema import Array
 from hostadam._state.store import Store
@@ -15,8 +16,15 @@ from hostadam._torch import layouts
 from hostadam._torch.dispatch import Geometry
 
 
-class Inbox:
-    """Where one parameter's gradients go, step after step.
+class Noise(NamedTuple):
+    """The seed and the number of the step that the rounding of a sum depends on."""
+
+    seed: int = 0
+    step: int = 1
+
+
+class Slot:
+    """The host memory that takes one parameter's gradients, step after step.
 
     It holds the parameter weakly. `.grad` leads here, through native code in which Python's garbage
     collector could not follow a cycle.
@@ -30,13 +38,17 @@ class Inbox:
         self._untouched: dict[torch.dtype, Tensor] = {}
         # This many gradients were added up in the last step.
         self.usual_count = 0
+        self.noise = Noise()
 
     @property
     def nbytes(self) -> int:
         return 0 if self._tensor is None else self._tensor.nbytes
 
     def note_step(self, count: int) -> None:
-        self.usual_count = count
+        self.usual_count, self.noise = count, Noise(self.noise.seed, self.noise.step + 1)
+
+    def seed(self, noise: Noise) -> None:
+        self.noise = noise
 
     def recycled(self, geometry: Geometry) -> Tensor | None:
         """Returns the last gradient's host tensor, unless someone has kept that gradient."""
@@ -59,40 +71,32 @@ class Inbox:
 
 
 class Offloader:
-    """The gradients of one optimizer share this, and may outlive the optimizer with it."""
+    """The queue and the memory that one optimizer's gradients share, and may outlive it with."""
 
     def __init__(
-        self,
-        background: _core.Background,
-        engine: _core.Engine,
-        store: Store,
-        bytes_in_flight: int,
-        sum_dtype: torch.dtype,
-        noise_key: Callable[[Tensor | None, int], int | None],
+        self, background: _core.Background, engine: _core.Engine, store: Store, config: Config
     ) -> None:
         self.background, self.engine, self._store = background, engine, store
-        self._bytes_in_flight, self.sum_dtype = bytes_in_flight, sum_dtype
-        # It is given a parameter and the number of a micro-batch.
-        self._noise_key = noise_key
-        self._inboxes: weakref.WeakSet[Inbox] = weakref.WeakSet()
+        self._bytes_in_flight = config.bytes_in_flight
+        self.sum_dtype: torch.dtype = getattr(torch, config.accumulation_dtype)
+        self.rounds_sums = self.sum_dtype != torch.float32
+        self._slots: weakref.WeakSet[Slot] = weakref.WeakSet()
         self._has_stepped = self._was_asked_for_a_norm = False
-        # These rule out an early start, which would have used up the gradient.
-        self.was_read = self.was_multiplied = self.was_rescaled = False
+        background.await_all()
+        background.limit_bytes_in_flight(config.bytes_in_flight)
 
-    def inbox_for(self, param: Tensor) -> Inbox:
-        self._inboxes.add(inbox := Inbox(param))
-        return inbox
+    def slot_for(self, param: Tensor) -> Slot:
+        self._slots.add(slot := Slot(param))
+        return slot
 
     @property
     def takes_sums(self) -> bool:
         """Sums of squares are taken until a step has shown that nobody needs them."""
         return self._was_asked_for_a_norm or not self._has_stepped
 
-    def noise_key(self, inbox: Inbox, micro_batch: int) -> int | None:
+    def noise_key(self, slot: Slot, micro_batch: int) -> int | None:
         """Returns None where a sum is not rounded stochastically."""
-        return (
-            None if self.sum_dtype == torch.float32 else self._noise_key(inbox.param(), micro_batch)
-        )
+        return _core.accumulation_noise_key(*slot.noise, micro_batch) if self.rounds_sums else None
 
     def make_room_to_copy(self, grad: Tensor) -> None:
         """The device holds a gradient twice while it is copied. For one that is larger than the
@@ -103,28 +107,21 @@ class Offloader:
     def note_norm(self) -> None:
         self._was_asked_for_a_norm = True
 
-    def note_read(self) -> None:
-        self.was_read = True
-
-    def note_factor(self, factor: float) -> None:
-        self.was_multiplied = True
-        self.was_rescaled |= factor != 1.0
-
     def note_step(self) -> None:
         self._has_stepped = True
 
-    def host_tensor(self, inbox: Inbox, like: Tensor, dtype: torch.dtype) -> Tensor:
+    def host_tensor(self, slot: Slot, like: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns unused memory with the layout of `like`, or raises MemoryError.
 
         The address space for all parameters is reserved together, so that they share mappings.
         """
-        if inbox.lacks_reserve(dtype):
-            lacking = {i: i.param() for i in list(self._inboxes) if i.lacks_reserve(dtype)}
+        if slot.lacks_reserve(dtype):
+            lacking = {i: i.param() for i in list(self._slots) if i.lacks_reserve(dtype)}
             arrays = {i: Array("grad", p, dtype) for i, p in lacking.items() if p is not None}
             reserved = self._store.allocate(list(arrays.values()), zeroed=False, checked=False)
             for other, tensor in zip(arrays, reserved, strict=True):
                 other.reserve(tensor)
-        found = inbox.take_reserve(dtype)
+        found = slot.take_reserve(dtype)
         if (
             found is None
             or found.shape != like.shape

@@ -4,6 +4,7 @@ It behaves as the tensor that it stands for. The operations that training loops 
 the host. Any other runs on a temporary copy on the gradient's device.
 """
 
+import logging
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,26 +13,152 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hostadam._overlap.gradient_view import GradientView, log_the_first_slow_use
-from hostadam._overlap.host_gradient import HostGradient
+from hostadam._gradients.host_gradient import HostGradient
 from hostadam._torch import dispatch, watching
-from hostadam._torch.dispatch import Operator
+from hostadam._torch.dispatch import Geometry, Operator
+
+_log = logging.getLogger("hostadam")
+_has_logged = False
 
 
-class OffloadedGradient(GradientView):
+def _log_the_first_slow_use(name: str) -> None:
+    global _has_logged
+    if not _has_logged:
+        _has_logged = True
+        _log.warning(
+            "hostadam: %s needs the values of a gradient that has moved to the host. The "
+            "result is right, but copying the gradient back is slow. If that happens at every "
+            "step, offload_gradients=False may be faster",
+            name,
+        )
+
+
+def _needs_an_address(name: str) -> Callable[..., Any]:
+    def method(self: "OffloadedGradient", *args: Any, **kwargs: Any) -> Any:
+        _log_the_first_slow_use(name)
+        return getattr(self.as_ordinary(), name)(*args, **kwargs)
+
+    return method
+
+
+class OffloadedGradient(Tensor):
+    """A tensor with no memory that refers to a gradient on the host, or to a view of one."""
+
+    __torch_function__ = dispatch.no_torch_function
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         return _run(func, dispatch.operator(func), args, kwargs or {})
 
+    def __new__(cls, gradient: HostGradient, part: Geometry) -> "OffloadedGradient":
+        return dispatch.without_memory(cls, part, gradient.dtype, gradient.device)
 
-def _on_host(value: Any) -> HostGradient | None:
+    def __init__(self, gradient: HostGradient, part: Geometry) -> None:
+        self._gradient, self._part = gradient, part
+        # After an assignment to `.data`, this tensor stands for the one that was assigned.
+        self._replacement: Tensor | None = None
+
+    @property
+    def ordinary(self) -> Tensor | None:
+        """The tensor that has this one's values, once they have left the host."""
+        if self._replacement is None and (whole := self._gradient.on_device) is not None:
+            return whole.as_strided(*self._part)
+        return self._replacement
+
+    @property
+    def is_original(self) -> bool:
+        """Whether it has the gradient's own shape and strides, as `.grad` usually does."""
+        return self._part is self._gradient.geometry
+
+    @property
+    def on_host(self) -> HostGradient | None:
+        """Its gradient, if that is on the host and this tensor has each element of it once."""
+        gradient = self._gradient
+        if self._replacement is not None or gradient.on_device is not None:
+            return None
+        if self._part is gradient.geometry:
+            return gradient
+        is_whole = self.numel() == math.prod(gradient.geometry.size) and self.is_contiguous()
+        return gradient if is_whole else None
+
+    def as_ordinary(self) -> Tensor:
+        """Moves the gradient back to its device for good."""
+        if self.ordinary is None:
+            self._gradient.bring_back()
+        ordinary = self.ordinary
+        assert ordinary is not None
+        return ordinary
+
+    def read(self, device: torch.device | None = None) -> Tensor:
+        """Returns its values in an ordinary tensor, which `write_back` takes after a change."""
+        ordinary = self.ordinary
+        return self._gradient.read(self._part, device) if ordinary is None else ordinary
+
+    def write_back(self, values: Tensor) -> None:
+        if self.ordinary is None:
+            self._gradient.write(self._part, values)
+
+    def view_like(self, other: Tensor) -> "OffloadedGradient":
+        part = Geometry(other.shape, other.stride(), int(other.storage_offset()))
+        whole = self._gradient.geometry
+        return type(self)(self._gradient, whole if part == whole else part)
+
+    def shape_only(self) -> Tensor:
+        count = math.prod(self._gradient.geometry.size)
+        return torch.empty(count, dtype=self.dtype, device="meta").as_strided(*self._part)
+
+    @property
+    def data(self) -> Tensor:
+        return self.view_like(self) if (ordinary := self.ordinary) is None else ordinary.data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if isinstance(value, OffloadedGradient):
+            if value.on_host is self._gradient and value.stride() == self.stride():
+                return
+            value = value.as_ordinary()
+        param = self._gradient.slot.param()
+        self._replacement = value.detach()
+        if param is not None and param.grad is self:
+            param.grad = self._replacement
+
+    data_ptr = _needs_an_address("data_ptr")
+    untyped_storage = _needs_an_address("untyped_storage")
+    storage = _needs_an_address("storage")
+    numpy = _needs_an_address("numpy")
+    is_shared = _needs_an_address("is_shared")
+    __dlpack__ = _needs_an_address("__dlpack__")
+
+    def share_memory_(self) -> "OffloadedGradient":
+        # As in torch, a tensor on a GPU needs nothing.
+        if self.is_cpu:
+            self.as_ordinary().share_memory_()
+        return self
+
+    def tolist(self) -> Any:
+        return self.read(torch.device("cpu")).tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.read())
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.read(), format_spec)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+
+def host_gradient(value: Any) -> HostGradient | None:
     return value.on_host if type(value) is OffloadedGradient else None
 
 
 class _Numbers:
-    """Reads a factor on a GPU once, however many gradients it is applied to."""
+    """A cache of the last factor that was read from a GPU, which many gradients may share."""
 
     def __init__(self) -> None:
         self._last: tuple[Callable[[], Any], int | None, float] = lambda: None, None, 0.0
@@ -56,7 +183,7 @@ _numbers = _Numbers()
 
 def _serve_in_place(name: str, tensor: Any, others: Sequence[Any], options: Any) -> bool:
     """Returns false, having done nothing, unless the host can do this without the values."""
-    if (gradient := _on_host(tensor)) is None:
+    if (gradient := host_gradient(tensor)) is None:
         return False
     if name == "zero_":
         gradient.clear()
@@ -85,7 +212,7 @@ def _serve_norms(name: str, tensors: list[Any], args: Sequence[Any], options: An
         return results
     found: dict[tuple[torch.device, torch.dtype], dict[int, float]] = {}
     for i, tensor in enumerate(tensors):
-        if (gradient := _on_host(tensor)) is not None:
+        if (gradient := host_gradient(tensor)) is not None:
             total = gradient.sum_of_squares()
             kind = gradient.device, given.get("dtype") or gradient.dtype
             found.setdefault(kind, {})[i] = total if name.endswith("powsum") else math.sqrt(total)
@@ -100,8 +227,8 @@ def _unscale(func: Any, grads: list[Any], found_inf: Tensor, inverse_scale: Tens
     """Serves GradScaler's check. Its other gradients go to torch."""
     factor = _numbers.read(inverse_scale)
     assert factor is not None
-    others = [grad for grad in grads if _on_host(grad) is None]
-    gradients = list(filter(None, map(_on_host, grads)))
+    others = [grad for grad in grads if host_gradient(grad) is None]
+    gradients = list(filter(None, map(host_gradient, grads)))
     if not all(gradient.is_finite() for gradient in gradients):
         found_inf.fill_(1)
     for gradient in gradients:
@@ -174,7 +301,7 @@ def _run_on_copies(func: Any, op: Operator, args: Any, kwargs: dict[str, Any]) -
 
     def copy_of(tensor: OffloadedGradient) -> Tensor:
         if id(tensor) not in copies:
-            log_the_first_slow_use(str(func))
+            _log_the_first_slow_use(str(func))
             copies[id(tensor)] = tensor.read()
             originals[id(copies[id(tensor)])] = tensor
         return copies[id(tensor)]

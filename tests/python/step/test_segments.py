@@ -1,4 +1,4 @@
-"""A step in pieces, which also writes the new weights in another dtype, on any device."""
+"""A step in segments, which also writes the new weights in another dtype, on any device."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 
 import hostadam
 from hostadam._optim import attach
-from hostadam._optim.attach import Piece, Pieces, Profile, StepRequest
+from hostadam._optim.attach import Profile, Segment, Segments, StepRequest
 from twins import Twins, assert_same_bits, snapshot
 
 
@@ -18,33 +18,34 @@ def start():
 
 
 @pytest.mark.parametrize("in_background", [False, True])
-def test_pieces_in_any_order_make_one_step(place, in_background):
+def test_segments_in_any_order_make_one_step(place, in_background):
     twins = start()
-    executor = attach.allow_background_pieces(twins.ours)
+    if in_background:
+        attach.overlap_segments(twins.ours)
     targets = [place(torch.zeros(param.shape, dtype=torch.bfloat16)) for param in twins.params]
     cuts = [(0, 77, 300_001), (1, 0, 70), (0, 0, 77)]
-    pieces = [Piece(twins.params[i], a, b - a, targets[i][a:b]) for i, a, b in cuts]
-    request = StepRequest(0.5, weight_copy=Pieces(pieces, True, in_background))
+    segments = [Segment(twins.params[i], a, b - a, targets[i][a:b]) for i, a, b in cuts]
+    request = StepRequest(0.5, segments=Segments(segments, True))
     for _ in range(2):
         twins.give_grads(dtype=torch.bfloat16)
         torch._foreach_mul_([twin.grad for twin in twins.copies], 0.5)
         with attach.requested(twins.ours, request):
             twins.step()
         for param, target in zip(twins.params, targets, strict=True):
-            executor.wait_for(target)
+            attach.wait_for_updates_of(target)
             assert_same_bits(target.cpu(), param.detach().bfloat16())
             assert not param.grad.any()
         twins.check()
 
 
 @pytest.mark.parametrize("cuts", [[(0, 69)], [(0, 70), (0, 70)], [(0, 40), (30, 30)], []])
-def test_pieces_that_do_not_cover_a_parameter_once_change_nothing(cuts):
+def test_segments_that_do_not_cover_a_parameter_once_change_nothing(cuts):
     twins = start()
     twins.step()
     before, (large, small) = snapshot(twins.ours), twins.params
-    pieces = [Piece(large, 0, large.numel()), *(Piece(small, *cut) for cut in cuts)]
+    segments = [Segment(large, 0, large.numel()), *(Segment(small, *cut) for cut in cuts)]
     with (
-        attach.requested(twins.ours, StepRequest(weight_copy=Pieces(pieces))),
+        attach.requested(twins.ours, StepRequest(segments=Segments(segments))),
         pytest.raises(ValueError, match="do not cover parameter 1 exactly once"),
     ):
         twins.ours.step()
@@ -59,7 +60,7 @@ def test_a_profile_is_enforced_after_it_has_been_set_and_in_a_copy():
         with pytest.raises(ValueError, match="no clipping"):
             optimizer.max_grad_norm = 1.0
         with pytest.raises(ValueError, match="no overlap"):
-            optimizer.overlap(torch.nn.Identity())
+            optimizer.overlap()
         optimizer.param_groups[0]["state_dtype"] = "int8"
         with pytest.raises(ValueError, match="no int8"):
             optimizer.step()

@@ -1,81 +1,53 @@
 """The value of one gradient after it has moved to the host."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from hostadam import _core
-from hostadam._core import Contents
-from hostadam._overlap.offloader import Inbox, Offloader
+from hostadam._gradients.offloader import Offloader, Slot
 from hostadam._torch import layouts
 from hostadam._torch.dispatch import Geometry
-
-# It is given the gradient, the values that are to be added to it and the key of the noise that
-# rounds the sum. It returns true if it has queued that addition as a part of an early update.
-StartEarly = Callable[["HostGradient", Tensor, int | None], bool | None]
-
-USED_UP = (
-    "hostadam: with overlap(micro_batches=...) the update begins during the last backward, and "
-    "uses the gradient up. Call step() and zero_grad() after it, or leave micro_batches out"
-)
-
-_USED_UP = Contents.NEW_WEIGHT, Contents.USED_UP
 
 
 class HostGradient:
     """One gradient, from its first micro-batch until nothing refers to it.
 
-    It is in one of two places. Usually `buffer` has it, and says what it holds. Once someone has
+    It is in one of two places. Usually `buffer` has it. Once someone has
     needed its address, `on_device` has it for good. Only this class writes to either.
     """
 
-    def __init__(
-        self,
-        offloader: Offloader,
-        inbox: Inbox,
-        like: Tensor,
-        geometry: Geometry,
-        start_early: StartEarly,
-    ) -> None:
-        self._offloader, self.inbox, self._start_early = offloader, inbox, start_early
+    def __init__(self, offloader: Offloader, slot: Slot, like: Tensor, geometry: Geometry) -> None:
+        self._offloader, self.slot = offloader, slot
         self.geometry = geometry
         self.dtype, self.device = like.dtype, like.device
         self.on_device: Tensor | None = None
         # This many micro-batches have been added since it was last zero.
         self.count = 0
         # A single gradient is kept as it came, unless sums are narrower than that.
-        is_narrow = offloader.sum_dtype != torch.float32
-        dtypes = (offloader.sum_dtype,) if is_narrow else (self.dtype, torch.float32)
-        tensor = inbox.recycled(geometry)
+        dtypes = (offloader.sum_dtype,) if offloader.rounds_sums else (self.dtype, torch.float32)
+        tensor = slot.recycled(geometry)
         if tensor is None or tensor.dtype not in dtypes:
-            tensor = offloader.host_tensor(inbox, like, dtypes[0])
+            tensor = offloader.host_tensor(slot, like, dtypes[0])
         self._use(tensor)
 
     def _use(self, tensor: Tensor) -> None:
-        self.inbox.lend(tensor, self.geometry, self)
+        self.slot.lend(tensor, self.geometry, self)
         self.buffer = _core.GradientBuffer(tensor)
 
-    def belongs_to(self, offloader: Offloader) -> bool:
+    def belongs_to(self, offloader: Offloader | None) -> bool:
         return self._offloader is offloader
-
-    def _check_not_used_up(self) -> None:
-        if self.buffer.contents in _USED_UP:
-            raise RuntimeError(USED_UP)
 
     def add(self, values: Tensor) -> None:
         """Queues an addition. `values` has this gradient's layout, and must not change any more."""
-        if self.buffer.contents is not Contents.ZEROS:
+        if not self.buffer.is_zero:
             self._prepare_for_a_sum()
         offloader = self._offloader
         # The sum of squares of an earlier micro-batch would not be used.
-        takes_sum = self.count + 1 >= self.inbox.usual_count and offloader.takes_sums
-        key = offloader.noise_key(self.inbox, self.count)
-        if not (
-            self._start_early(self, values, key)
-            or offloader.background.offload(values, self.buffer, takes_sum, key)
-        ):
+        takes_sum = self.count + 1 >= self.slot.usual_count and offloader.takes_sums
+        key = offloader.noise_key(self.slot, self.count)
+        if not offloader.background.offload(values, self.buffer, takes_sum, key):
             raise RuntimeError("hostadam: a gradient cannot be read through DLPack")
         self.count += 1
 
@@ -87,27 +59,22 @@ class HostGradient:
         self.add(copy if factor is None else copy.mul_(factor))
 
     def _prepare_for_a_sum(self) -> None:
-        self._check_not_used_up()
         if self.buffer.scale != 1.0:
             self.writable()
         if (narrow := self.buffer.tensor).dtype != self._offloader.sum_dtype:
-            wide = self._offloader.host_tensor(self.inbox, narrow, self._offloader.sum_dtype)
+            wide = self._offloader.host_tensor(self.slot, narrow, self._offloader.sum_dtype)
             self._offloader.background.await_gradient(self.buffer)
             self._use(wide.copy_(narrow))
             self.buffer.mark_written()
 
     def clear(self) -> None:
-        if self.buffer.contents is Contents.NEW_WEIGHT:
-            raise RuntimeError(USED_UP)
         self.buffer.clear()
         self.count = 0
 
     def multiply(self, factor: float) -> None:
         """Records a factor, which the update applies."""
-        self._offloader.note_factor(factor)
         if factor != 1.0:
-            self._check_not_used_up()
-            if self.buffer.contents is Contents.ZEROS and not math.isfinite(factor):
+            if self.buffer.is_zero and not math.isfinite(factor):
                 self.writable()
             self.buffer.multiply(factor)
 
@@ -115,11 +82,10 @@ class HostGradient:
         """Usually it was taken as the gradient arrived."""
         offloader, buffer = self._offloader, self.buffer
         offloader.note_norm()
-        if buffer.contents is Contents.ZEROS:
+        if buffer.is_zero:
             return 0.0
         offloader.background.await_gradient(buffer)
         if (total := buffer.sum_of_squares) is None:
-            self._check_not_used_up()
             (total,) = offloader.engine.sums_of_squares([buffer.tensor])
         assert total is not None
         return total * buffer.scale * buffer.scale
@@ -129,19 +95,16 @@ class HostGradient:
 
     def for_the_update(self) -> _core.GradientBuffer:
         buffer = self.buffer
-        if (contents := buffer.contents) is Contents.USED_UP:
-            raise RuntimeError(USED_UP)
         # The engine takes neither an unwritten buffer nor a factor that is not finite.
-        if contents is Contents.ZEROS or not math.isfinite(buffer.scale):
+        if buffer.is_zero or not math.isfinite(buffer.scale):
             self.writable()
         return buffer
 
     def writable(self) -> Tensor:
         """Returns the host tensor once it holds the whole value, and nothing reads it."""
-        self._check_not_used_up()
         self._offloader.background.await_all()
         tensor = self.buffer.tensor
-        if self.buffer.contents is Contents.ZEROS:
+        if self.buffer.is_zero:
             tensor.zero_()
         elif self.buffer.scale != 1.0:
             tensor.mul_(self.buffer.scale)
@@ -150,11 +113,9 @@ class HostGradient:
 
     def read(self, part: Geometry, device: torch.device | None = None) -> Tensor:
         """Returns a copy of a view of the gradient, by default on the gradient's device."""
-        self._offloader.note_read()
-        self._check_not_used_up()
         self._offloader.background.await_gradient(self.buffer)
         view = self.buffer.tensor.as_strided(*part)
-        if self.buffer.contents is Contents.ZEROS:
+        if self.buffer.is_zero:
             return torch.zeros_like(view, dtype=self.dtype, device=device or self.device)
         # The cast comes first, so that the device never holds more than the gradient's own bytes.
         values = view if self.buffer.scale == 1.0 else view * self.buffer.scale

@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable
 
-from torch import Tensor, nn
+from torch import Tensor
 
 _wrappers_by_id: Counter[int] = Counter()
 
@@ -15,14 +15,6 @@ def add(wrapper: object, params: Iterable[Tensor]) -> None:
     ids = Counter(map(id, params))
     _wrappers_by_id.update(ids)
     weakref.finalize(wrapper, _wrappers_by_id.__isub__, ids).atexit = False
-
-
-def add_all_in(model: nn.Module) -> None:
-    """Finds the wrappers that were built before hostadam was imported."""
-    for module in model.modules():
-        is_replicate = any(kind.__name__ == "DDP" for kind in type(module).__mro__)
-        if is_replicate or isinstance(module, nn.parallel.DistributedDataParallel):
-            add(module, module.parameters())
 
 
 def is_replicated(param: Tensor) -> bool:

@@ -8,7 +8,7 @@ gradient, so from the first capture on, each gradient is copied on the GPU befor
 
 from torch import Tensor
 
-from hostadam._overlap import guard
+from hostadam import _core
 
 _has_captured = False
 
@@ -18,8 +18,8 @@ def safe_to_download(grad: Tensor) -> Tensor:
     return grad.clone() if _has_captured and grad.is_cuda else grad
 
 
-def before_capture() -> None:
+def note_cuda_graph_capture() -> None:
     global _has_captured
     _has_captured = True
     # By default, a wait for an event on any other thread invalidates a capture.
-    guard.finish_all()
+    _core.await_everything()

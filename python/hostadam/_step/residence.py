@@ -1,0 +1,186 @@
+"""Keeps an optimizer's gradients and state where its Placement says."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hostadam import _features, _options
+from hostadam._config import NO_OVERLAP, Config
+from hostadam._features import Feature
+from hostadam._gradients import replicas
+from hostadam._gradients.gradients import Gradients
+from hostadam._gradients.offloader import Noise, Offloader
+from hostadam._options import Group, Precision
+from hostadam._state import entries, loading, schema
+from hostadam._state.checkpoint import Checkpoint
+from hostadam._state.conversion import Wanted
+from hostadam._state.profile import Profile
+from hostadam._state.schema import States
+from hostadam._step.placer import Placer
+from hostadam._step.workers import Workers
+from hostadam._torch import layouts, shards
+
+UNDER_FSDP1 = "hostadam cannot overlap under FSDP1, whose hooks see unreduced gradients; use FSDP2"
+# DDP's Reducer rebuilds its buckets in the second forward, or with static_graph in the third. An
+# update that was still reading the old buckets would keep them on the GPU beside the new ones.
+_DDP_WARMUP_STEPS = 2
+
+_log = logging.getLogger("hostadam")
+
+
+def _hooks_depend_on(config: Config) -> tuple[Any, ...]:
+    watches = config.overlap or config.offloads_gradients
+    return watches, config.offloads_gradients, config.bytes_in_flight, config.accumulation_dtype
+
+
+class Residence:
+    """An optimizer's options, the Placement that follows from them, and the moves that it needs."""
+
+    def __init__(self, config: Config, workers: Workers) -> None:
+        self.profile, self.placer, self._workers = Profile(), Placer(), workers
+        self.gradients = Gradients()
+        self.is_hooked = self._shares_weights = self._has_replicas = False
+        self._steps = 0
+        self._use(config)
+
+    def _use(self, config: Config) -> None:
+        self.config = config
+        # Without any, each gradient is on its device, all state on the host, and step() waits.
+        self.has_choices = bool(config.gpu_state_bytes or _hooks_depend_on(config)[0])
+
+    def configure(self, config: Config) -> None:
+        """Takes other options. Call `follow` afterwards if they concern the gradients."""
+        self.profile.check(config, [])
+        if self.is_hooked and _hooks_depend_on(config) != _hooks_depend_on(self.config):
+            self._workers.wait()
+            self.gradients.close()
+            self.gradients, self.is_hooked = Gradients(), False
+        self._use(config)
+
+    def set_profile(self, profile: Profile, groups: list[Group]) -> None:
+        """Overlap gives way to a framework that rules it out. Any other conflict is an error."""
+        config = self.config if profile.allows("overlap") else self.config.with_options(NO_OVERLAP)
+        profile.check(config, groups)
+        self.configure(config)
+        self.profile = profile
+
+    @torch.no_grad()
+    def follow(self, groups: list[Group], state: States, is_for_a_step: bool = False) -> None:
+        """Takes notice of parameters that have been added, swapped, moved, wrapped or unfrozen.
+
+        Only for a step does it choose state for the GPU, which the plan then moves there.
+        """
+        if self.gradients.is_closed:
+            self.configure(self.config.with_options(NO_OVERLAP))
+        if not self.has_choices:
+            return
+        had_gpu_state = self.placer.with_state_on_the_gpu()
+        if self.placer.update(groups, self.config, self._rank if is_for_a_step else None):
+            self._take_stock()
+            self._bring_state_to_the_host(had_gpu_state, groups, state)
+        if self.config.overlap or self.config.offloads_gradients:
+            self._hook(groups, state)
+
+    def _rank(self, param: Tensor) -> float:
+        """Overlap cannot hide the update of what a forward needs first, so that state is the most
+        wanted on the GPU. Ranks must agree, even if they have used different parameters."""
+        is_shared = replicas.is_replicated(param) or shards.is_dtensor(param)
+        return self.gradients.arrivals.rank(param) if self.config.overlap and not is_shared else 0
+
+    def _take_stock(self) -> None:
+        params = list(self.placer.params.values())
+        weights = [shards.local(p) for p in params if not torch.nn.parameter.is_lazy(p)]
+        self._shares_weights = layouts.share_memory(weights)
+        self._has_replicas = any(map(replicas.is_replicated, params))
+        if _hooks_depend_on(self.config)[0] and any(map(shards.is_fsdp1, params)):
+            _log.warning("%s. Training goes on without overlap", UNDER_FSDP1)
+            self.configure(self.config.with_options(NO_OVERLAP))
+
+    def _bring_state_to_the_host(self, had: set[int], groups: list[Group], state: States) -> None:
+        """This makes room before the plan moves other state to the GPU."""
+        left = had - self.placer.with_state_on_the_gpu()
+        for group in groups if left else ():
+            for param in (p for p in group["params"] if id(p) in left and state.get(p)):
+                self._workers.wait()
+                entries.check(state[param], param)
+                amsgrad = schema.has_maximum(state[param], group["amsgrad"])
+                wanted = Wanted(param, state[param], amsgrad, Precision.of(group))
+                (state[param],) = self._workers.store.prepare([wanted], self.profile)
+
+    def _hook(self, groups: list[Group], state: States) -> None:
+        if not self.is_hooked:
+            workers, offloader = self._workers, None
+            background = workers.start_the_background()
+            if self.config.offloads_gradients:
+                offloader = Offloader(background, workers.engine, workers.store, self.config)
+            self.gradients, self.is_hooked, self._steps = Gradients(offloader), True, 0
+        self.gradients.follow(self.placer.params, self.placer.offloads_the_gradient)
+
+        def noise(group: Group, param: Tensor) -> Noise:
+            """It depends only on what a checkpoint holds, so a resumed run has the same bits."""
+            steps = (state.get(param) or {}).get("step", 0)
+            return Noise(_options.seed("seed", group.get("seed", 0)), int(steps) + 1)
+
+        self.gradients.seed_the_sums((p, noise(g, p)) for g in groups for p in g["params"])
+
+    def note_step(self, params: list[Tensor]) -> None:
+        self._steps += 1
+        self.gradients.note_step(params)
+
+    @property
+    def may_leave_the_update_pending(self) -> bool:
+        is_warming_up = self._has_replicas and self._steps <= _DDP_WARMUP_STEPS
+        return self.config.overlap and not (
+            is_warming_up or Feature.OVERLAP in _features.unavailable
+        )
+
+    def order(self, params: list[Tensor]) -> list[int]:
+        """Returns the positions in the order of the next forward, unless their order matters."""
+        order = list(range(len(params)))
+        if not self._shares_weights:
+            order.sort(key=list(map(self.gradients.arrivals.rank, params)).__getitem__)
+        return order
+
+    def reserve(self, saved: Checkpoint, state: States, adopts: bool = False) -> loading.Load:
+        """Places a checkpoint's state and reserves its memory. An error changes nothing."""
+        with self.placer.tentatively():
+            if self.config.gpu_state_bytes:
+                # Without state, the first step chooses, as it does for a new optimizer.
+                rank = (lambda _: 0) if saved.entries else None
+                self.placer.update(saved.groups, self.config, rank, saved.gpu_state or [])
+                self._take_stock()
+            profile = self.profile._replace(keeps_views=False) if adopts else self.profile
+            on_gpu = self.placer.keeps_state_on_the_gpu
+            return loading.Load(saved, state, self._workers.store, profile, on_gpu)
+
+    def create_state(self, groups: list[Group], state: States) -> None:
+        """Gives each parameter that is trained a state of zeros."""
+        trained = [(p, group) for group in groups for p in group["params"] if p.requires_grad]
+        for param, group in trained:
+            schema.check_suits(param, Precision.of(group))
+        self.follow(groups, state, is_for_a_step=True)
+        wanted = [
+            Wanted(p, {}, g["amsgrad"], Precision.of(g), self.placer.keeps_state_on_the_gpu(p))
+            for p, g in trained
+        ]
+        self._workers.wait()
+        states = self._workers.store.prepare(wanted, self.profile)
+        state.update(zip((one.param for one in wanted), states, strict=True))
+
+    def savable(self, groups: list[Group], state: States) -> States:
+        """Returns the state as a checkpoint holds it.
+
+        torch.distributed.checkpoint demands the keys that the loading optimizer has, whatever its
+        budget. So a sharded parameter whose group has other keys is saved in the group's format.
+        """
+        converted, on_gpu = {}, self.placer.with_state_on_the_gpu()
+        for group in groups if on_gpu else ():
+            for param in (p for p in group["params"] if id(p) in on_gpu and shards.is_dtensor(p)):
+                precision = schema.precision_for(param, Precision.of(group))
+                has_other_keys = precision.state_dtype == "int8" or precision.weight_bits != 32
+                if has_other_keys and state.get(param):
+                    wanted = Wanted(param, state[param], False, precision)
+                    (converted[param],) = self._workers.store.prepare([wanted], self.profile)
+        return {**state, **converted} if converted else state

@@ -1,0 +1,1 @@
+"""Makes the users of a weight wait for its pending update."""
