@@ -12,7 +12,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 CARDS = json.loads((Path(__file__).parents[1] / "tests/simulated_gpu/cards.json").read_text())
-SIDE, REPEATS = 8192, 8
+SIDE, REPEATS, RAM_BYTES = 8192, 8, 2 << 30
+COST_MODEL_RATES = {
+    "gpu_flops": ("TFLOPS, a large product", 1e12),
+    "gpu_bandwidth": ("GB/s, GPU memory", 1e9),
+    "link_bandwidth": ("GB/s, down", 1e9),
+    "host_bandwidth": ("GB/s, RAM", 1e9),
+}
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -29,6 +35,8 @@ def table() -> list[list[str]]:
     heads, nbytes = square.view(1, 64, SIDE, 128), square.nbytes
     down, up = (torch.ones_like(square, device="cpu").pin_memory() for _ in range(2))
     stream = torch.cuda.Stream()
+    # This is larger than any CPU's caches.
+    in_ram = torch.ones(RAM_BYTES // 4)
 
     def both_ways() -> None:
         down.copy_(square, non_blocking=True)
@@ -48,7 +56,7 @@ def table() -> list[list[str]]:
         "GB/s, down": ("link_gb_per_s", 1e-9 * nbytes, lambda: down.copy_(square, True)),
         "GB/s, up": ("link_gb_per_s", 1e-9 * nbytes, lambda: other.copy_(up, True)),
         "GB/s, each way at once": ("link_gb_per_s", 1e-9 * nbytes, both_ways),
-        "GB/s, RAM": ("ram_gb_per_s", 2e-9 * nbytes, up.neg_),
+        "GB/s, RAM": ("ram_gb_per_s", 2e-9 * RAM_BYTES, in_ram.neg_),
     }
     rows = [
         [name, f"{amount / seconds_of(work):.0f}", *(str(card[key]) for card in CARDS.values())]
@@ -63,7 +71,9 @@ def main() -> None:
     args = parser.parse_args()
     header, *rows = found = table()
     if args.json:
-        args.json.write_text(json.dumps({"tables": [found]}))
+        rates = {name: float(rate) for name, rate, *_ in rows}
+        machine = {key: rates[name] * unit for key, (name, unit) in COST_MODEL_RATES.items()}
+        args.json.write_text(json.dumps({"tables": [found], "machine": machine}))
     harness.print_table(header, rows)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 LEARNING_RATE = 2e-5
 # The model has the layers of Llama 3 8B, and a vocabulary in proportion to their number.
 ALL_LAYERS, VOCABULARY = 32, 128256
+WIDTH, MLP_WIDTH, HEADS, KEY_HEADS = 4096, 14336, 32, 8
 PARAMETERS_A_LAYER = 251_000_000
 README_FLAGS = "--overlap --state-dtype int8 --accumulation-dtype bfloat16"
 

@@ -11,13 +11,15 @@ from matplotlib import pyplot
 
 BENCH = Path(__file__).parent
 PAGE = BENCH.parent / "docs/performance.md"
+TIMED_GPU = [str(BENCH.parent / "scripts/simulate"), "--timed", "4090"]
 TABLES = re.compile(r"<!-- bench/(.+?) -->\n(.*?)<!-- end -->", re.DOTALL)
 
 
 def tables_of(command: str) -> str:
     script, *arguments = command.split()
     print(f"bench/{command}", flush=True)
-    output = subprocess.check_output([sys.executable, BENCH / script, *arguments], text=True)
+    python = [*TIMED_GPU * (script == "whole_job.py"), sys.executable]
+    output = subprocess.check_output([*python, str(BENCH / script), *arguments], text=True)
     groups = itertools.groupby(output.splitlines(), lambda line: line.startswith("| "))
     tables = ["\n".join(lines) for is_table, lines in groups if is_table]
     return re.sub(r"-{4,}", "---", re.sub(" +", " ", "\n\n".join(tables))) + "\n"

@@ -18,7 +18,16 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback
 
 import activity
 import harness
-from job_contenders import ALL_LAYERS, CONTENDERS, LEARNING_RATE, VOCABULARY
+from job_contenders import (
+    ALL_LAYERS,
+    CONTENDERS,
+    HEADS,
+    KEY_HEADS,
+    LEARNING_RATE,
+    MLP_WIDTH,
+    VOCABULARY,
+    WIDTH,
+)
 
 SIMULATOR: Any = sys.modules.get("simulated_gpu")
 IS_TIMED = SIMULATOR is not None and SIMULATOR.CARD is not None
@@ -62,11 +71,11 @@ class Clock(TrainerCallback):  # type: ignore[misc]
 def llama(layers: int, shrink: int) -> Any:
     config = LlamaConfig(
         vocab_size=VOCABULARY * layers // ALL_LAYERS // shrink,
-        hidden_size=4096 // shrink,
-        intermediate_size=14336 // shrink,
+        hidden_size=WIDTH // shrink,
+        intermediate_size=MLP_WIDTH // shrink,
         num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
+        num_attention_heads=HEADS,
+        num_key_value_heads=KEY_HEADS,
         max_position_embeddings=8192,
         use_cache=False,
     )
