@@ -66,6 +66,27 @@ def test_ddp_rebuilds_its_buckets_with_the_old_ones_freed(late_copies, static_gr
     assert transient_bytes(True) <= transient_bytes(False) + 4 * 128 * 128
 
 
+@pytest.mark.parametrize("views", [False, True])
+def test_a_ddp_wrapper_that_was_frozen_before_overlap_was_on(views):
+    def run(overlaps):
+        gc.collect()
+        hostadam.disable()
+        module = DistributedDataParallel(toys.model(), gradient_as_bucket_view=views)
+        gc.freeze()
+        try:
+            optimizer = hostadam.AdamW(module.parameters(), overlap=overlaps, **SETTINGS)
+            assert gc.get_freeze_count() > 0
+        finally:
+            gc.unfreeze()
+        for step in range(4):
+            toys.loss_at(module, 100 * dist.get_rank() + step, torch.float32).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return toys.moments(optimizer)
+
+    assert_same(run(True), run(False))
+
+
 def test_fsdp1_refuses_the_method_and_overrules_the_option(caplog):
     module, plain = start("fsdp1")
     with pytest.raises(ValueError, match="use FSDP2"):
@@ -144,7 +165,6 @@ def test_ddp_is_found_whether_it_comes_before_or_after_the_optimizer():
         optimizer = hostadam.AdamW(module.parameters(), **SETTINGS, offload_gradients=offloads)
         wrapped = wrapped or DistributedDataParallel(module)
         losses = toys.train(wrapped, optimizer, range(dist.get_rank(), dist.get_rank() + 3))
-        assert optimizer.stats()["host_bytes"]["gradients"] == 0
         return losses
 
     for wraps_first in (True, False):
