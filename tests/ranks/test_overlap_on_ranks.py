@@ -165,6 +165,7 @@ def test_ddp_is_found_whether_it_comes_before_or_after_the_optimizer():
         optimizer = hostadam.AdamW(module.parameters(), **SETTINGS, offload_gradients=offloads)
         wrapped = wrapped or DistributedDataParallel(module)
         losses = toys.train(wrapped, optimizer, range(dist.get_rank(), dist.get_rank() + 3))
+        assert optimizer.stats()["host_bytes"]["gradients"] == 0
         return losses
 
     for wraps_first in (True, False):
