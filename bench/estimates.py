@@ -25,6 +25,7 @@ from job_contenders import (
     VOCABULARY,
     WIDTH,
 )
+from whole_job import Case
 
 KEYS_WIDTH = WIDTH // HEADS * KEY_HEADS
 
@@ -64,8 +65,7 @@ def main() -> None:
 
     rows = []
     for (name, layers, case), rounds in timed.items():
-        tokens, micro_batches = map(int, case.split("x"))
-        job = Job(llama(layers), machine, tokens=tokens, micro_batches=micro_batches)
+        job = Job(llama(layers), machine, "ddp", *Case.parse(case))
         if (expected := estimate(name, job)) is not None:
             seconds = statistics.median(rounds)
             figures = f"{seconds:.2f}", f"{expected:.2f}", f"{expected / seconds - 1:+.0%}"

@@ -106,31 +106,31 @@ class Check:
         return status == 0
 
 
-def install(check: Check, folder: Path) -> Path | None:
-    """Returns the folder of the installed hostadam."""
+def install(check: Check, folder: Path) -> bool:
     prefix = WORK / "prefix"
     options = ["--no-index", "--no-deps", "--no-compile", "--ignore-installed", "--prefix", prefix]
     if not check.stage("install", 30, *PIP, "install", *options, *sorted(folder.glob("*.whl"))):
-        return None
+        return False
     packages = next(prefix.glob("**/hostadam-*.dist-info")).parent
     check.prepend("PYTHONPATH", packages)
     check.prepend("PATH", next(prefix.glob("**/bin/ninja")).parent)
-    return packages / "hostadam"
+    # cuda_tests needs the wheel's oneTBB.
+    check.prepend("LD_LIBRARY_PATH", packages / "hostadam/lib")
+    return True
 
 
-def run_stages(check: Check, folder: Path, package: Path, args: argparse.Namespace) -> None:
+def run_stages(check: Check, folder: Path, args: argparse.Namespace) -> None:
     simulate = [ROOT / "scripts/simulate"]
     timed = [*[*simulate, "--timed", "4090"] * args.rehearse, sys.executable]
     job = [ROOT / "bench/whole_job.py", *WHOLE_JOB.split(), *["--layers=2"] * args.rehearse]
-    libraries = [f"LD_LIBRARY_PATH={package / 'lib'}:{os.environ.get('LD_LIBRARY_PATH', '')}"]
-    libraries += [f"HOSTADAM_CUDA_DRIVER={SIMULATED_DRIVER}"] * args.rehearse
+    driver = [f"HOSTADAM_CUDA_DRIVER={SIMULATED_DRIVER}"] * args.rehearse
     workers = f"--numprocesses={min(len(os.sched_getaffinity(0)), MOST_TEST_WORKERS)}"
     pytest = [*simulate * args.rehearse, sys.executable, "-m", "pytest", "-q", "--tb=short"]
     pytest += [workers, "--dist=loadfile", "-m"]
     stages: dict[str, tuple[int, list[object]]] = {
         "whole-job": (300, [*timed, *job, "--json", WORK / "whole-job.json"]),
         "rates": (30, [*timed, ROOT / "bench/card_rates.py", "--json", WORK / "rates.json"]),
-        "cpp": (30, ["env", *libraries, folder / "cuda_tests"]),
+        "cpp": (30, ["env", *driver, folder / "cuda_tests"]),
         "python": (150, [*pytest, "gpu and not (frameworks or downloads)"]),
         "frameworks": (TOTAL_SECONDS, [*pytest, "frameworks"]),
     }
@@ -152,8 +152,8 @@ def run(folder: Path, args: argparse.Namespace) -> bool:
         sys.exit("torch sees no GPU; --rehearse runs on a simulated one")
     shutil.rmtree(WORK, ignore_errors=True)
     WORK.mkdir(parents=True)
-    if package := install(check, folder):
-        run_stages(check, folder, package, args)
+    if install(check, folder):
+        run_stages(check, folder, args)
 
     for file in WORK.glob("*.json"):
         for header, *rows in json.loads(file.read_text())["tables"]:
