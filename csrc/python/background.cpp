@@ -119,11 +119,15 @@ void Background::update(std::span<const TensorUpdate> tensors, double grad_multi
   TensorReader reader;
   std::vector<AddressIndex::Range> ranges;
   for (std::size_t i = 0; i < owners.size(); ++i) {
-    for (const py::object& owner : owners[i]) {
+    for (std::size_t k = 0, count = owners[i].size(); k < count; ++k) {
+      const py::object owner = owners[i][k];
       const auto view = reader.read(owner);
       if (!view) continue;
       const auto start = reinterpret_cast<std::uintptr_t>(view->data());
       ranges.push_back({.start = start, .end = start + view->extent_bytes(), .job = i + 1});
+      // An assignment to `.data` gives a tensor other memory, and would free this.
+      static PyObject* const storage = interned("untyped_storage");
+      owners[i].push_back(owner.attr(storage)());
     }
   }
   index_ = AddressIndex(std::move(ranges));

@@ -50,7 +50,7 @@ class Background {
   /// the two differ in layout or `grad` cannot be read.
   bool offload(const pybind11::object& grad, const pybind11::object& buffer, bool takes_sum,
                std::optional<std::uint64_t> noise_key);
-  /// Queues a step. Element i of `owners` has the arrays of tensor i.
+  /// Queues a step. Element i of `owners` has the arrays of tensor i, whose storages are held too.
   void update(std::span<const TensorUpdate> tensors, double grad_multiplier,
               std::vector<Owners> owners);
 

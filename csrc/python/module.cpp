@@ -118,6 +118,7 @@ void bind_background(py::module_& module) {
       .def("await_gradient", &Background::await_gradient)
       .def("await_update", &Background::await_update)
       .def("await_all", &Background::await_all)
+      .def_property_readonly("is_updating", &Background::is_updating)
       .def_property_readonly("peak_bytes_in_flight", &Background::peak_bytes_in_flight)
       .def_readonly("seconds_for_weights", &Background::seconds_for_weights)
       .def_readonly("seconds_for_gradients", &Background::seconds_for_gradients);

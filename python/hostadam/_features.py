@@ -9,11 +9,11 @@ class Feature(enum.Enum):
     NAMES = "choosing hostadam by name"
     OPTIMIZER = "the optimizer"
     TAKEOVER = "the takeover"
+    TAKEN_OVER = "an optimizer that has been taken over"
     OFFLOAD = "offload_gradients"
     OVERLAP = "overlap"
     ZERO = "the step of a ZeRO engine"
     ZERO3_OVERLAP = "overlap under ZeRO-3"
-    BITSANDBYTES = "the takeover of bitsandbytes' optimizers"
     UNSCALING = "unscaling fp16 gradients within the update"
 
 

@@ -1,27 +1,29 @@
-"""Which of hostadam's classes takes the place of another library's Adam, or why none can."""
+"""Which of other libraries' Adams hostadam can work for, and how each reads its groups."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
+from torch import Tensor
 
-from hostadam import _features
 from hostadam._features import Feature
+from hostadam._frameworks import switch, taken_over
+from hostadam._frameworks.taken_over import layers_of, package_of
 from hostadam._optim import attach
-from hostadam._optim.adam import Adam, AdamW
-from hostadam._optim.deepspeed_classes import DeepSpeedCPUAdam, FusedAdam
+from hostadam._options import Group
+from hostadam._state.schema import TORCH_KEYS, State
+from hostadam._torch import private
 
+# Pickles of release 0.2 call this function by this name.
+_unpickled = attach.of_a_combined_class
 # Of the settings that bitsandbytes keeps for single parameters, these only say how state is stored.
 _STORAGE_SETTINGS = {"optim_bits", "min_8bit_size", "block_wise"}
 # Each of these changes bitsandbytes' update unless it has this value.
 _PLAIN_UPDATE = {"max_unorm": 0, "skip_zeros": False, "percentile_clipping": 100}
-# torch replaces the `step` of each class that it builds with a wrapper that has this code.
-_HOOKED_STEP = Optimizer.profile_hook_step(Optimizer.step).__code__
 
 
-def overridden_in_bitsandbytes(optimizer: Any) -> str | None:
+def _overridden_in_bitsandbytes(optimizer: Any) -> str | None:
     """Names a hyperparameter that its GlobalOptimManager sets for one of these parameters."""
     manager = optimizer.mng
     ids = {id(param) for group in optimizer.param_groups for param in group["params"]}
@@ -33,18 +35,57 @@ def overridden_in_bitsandbytes(optimizer: Any) -> str | None:
 
 
 def _bitsandbytes_obstacle(optimizer: Any) -> str | None:
-    if Feature.BITSANDBYTES in _features.unavailable:
-        return "hostadam cannot watch this release's GlobalOptimManager"
     if optimizer.optimizer_name != "adam":
         return f"its update rule is {optimizer.optimizer_name}"
     for name, plain in _PLAIN_UPDATE.items():
         if (value := getattr(optimizer.args, name, plain)) != plain:
             return f"{name}={value} changes its update"
-    return overridden_in_bitsandbytes(optimizer)
+    return _overridden_in_bitsandbytes(optimizer)
 
 
 def _apex_obstacle(optimizer: Any) -> str | None:
     return "it is capturable" if getattr(optimizer, "capturable", False) else None
+
+
+def _torchs_flags(_: Any, group: Group) -> Group:
+    return {key: bool(group.get(key)) for key in ("amsgrad", "maximize", "decoupled_weight_decay")}
+
+
+def _bitsandbytes_flags(_: Any, group: Group) -> Group:
+    """All of its Adams decay in the decoupled way, whatever their names."""
+    return {"decoupled_weight_decay": True}
+
+
+def _torchaos_flags(optimizer: Any, group: Group) -> Group:
+    return {"amsgrad": bool(group["amsgrad"]), "decoupled_weight_decay": bool(optimizer.is_adamw)}
+
+
+def _apexs_flags(optimizer: Any, group: Group) -> Group:
+    corrects, decouples = bool(group["bias_correction"]), bool(optimizer.adam_w_mode)
+    return {"bias_correction": corrects, "decoupled_weight_decay": decouples}
+
+
+def _moved(state: State, param: Tensor, dtype: torch.dtype) -> State:
+    arrays = {key: state[key] for key in TORCH_KEYS if key in state}
+    return {**state, **{k: v.to(param.device, dtype, copy=True) for k, v in arrays.items()}}
+
+
+def _torchs_state(param: Tensor, group: Group, state: State) -> State:
+    device = param.device if group.get("fused") or group.get("capturable") else "cpu"
+    step = torch.tensor(float(state["step"]), dtype=torch.float32, device=device)
+    return {**_moved(state, param, param.dtype), "step": step}
+
+
+def _bitsandbytes_state(param: Tensor, _: Group, state: State) -> State:
+    state = _moved(state, param, torch.float32)
+    first, second = (state.pop(key).contiguous() for key in ("exp_avg", "exp_avg_sq"))
+    return {**state, "step": int(state["step"]), "state1": first, "state2": second}
+
+
+def _apexs_state(param: Tensor, group: Group, state: State) -> State:
+    """apex counts the steps of a whole group."""
+    group["step"] = int(state.pop("step"))
+    return _moved(state, param, torch.float32)
 
 
 class Family(NamedTuple):
@@ -52,32 +93,43 @@ class Family(NamedTuple):
 
     module: str
     name: str
-    counterpart: Callable[[Any], type[Adam]]
+    flags: Callable[[Any, Group], Group]
+    own_state: Callable[[Tensor, Group, State], State]
     obstacle: Callable[[Any], str | None] = lambda _: None
 
     def includes(self, kind: type) -> bool:
         return any((base.__module__, base.__name__) == self[:2] for base in kind.__mro__)
 
+    def has_made(self, function: Any) -> bool:
+        """Whether a method is the library's own, inside no wrappers but torch's and ours."""
+        known = "torch", "hostadam", self.module.partition(".")[0]
+        return all(package_of(layer) in known for layer in layers_of(function))
+
     def is_users(self, kind: type) -> bool:
         """Whether `kind` was defined outside the family's library."""
         return kind.__module__.partition(".")[0] != self.module.partition(".")[0]
 
+    def differs(self, optimizer: Any) -> str | None:
+        """Names a setting under which our update is not the optimizer's. It may be made later."""
+        for name in ("capturable", "differentiable"):
+            if any(group.get(name) for group in optimizer.param_groups):
+                return f"it is {name}"
+        return self.obstacle(optimizer)
+
 
 FAMILIES = (
+    Family("torch.optim.adam", "Adam", _torchs_flags, _torchs_state),
     Family(
-        "torch.optim.adam", "Adam", lambda o: AdamW if isinstance(o, torch.optim.AdamW) else Adam
+        *("bitsandbytes.optim.optimizer", "Optimizer2State"),
+        *(_bitsandbytes_flags, _bitsandbytes_state, _bitsandbytes_obstacle),
     ),
-    # All of bitsandbytes' Adams decay in the decoupled way, whatever their names.
-    Family(
-        "bitsandbytes.optim.optimizer", "Optimizer2State", lambda _: AdamW, _bitsandbytes_obstacle
-    ),
-    Family("torchao.optim.adam", "_AdamBase", lambda o: AdamW if o.is_adamw else Adam),
-    Family("apex.optimizers.fused_adam", "FusedAdam", lambda _: FusedAdam, _apex_obstacle),
+    Family("torchao.optim.adam", "_AdamBase", _torchaos_flags, _torchs_state),
+    Family("apex.optimizers.fused_adam", "FusedAdam", _apexs_flags, _apexs_state, _apex_obstacle),
 )
 # These are adopted only as part of a DeepSpeed engine.
 _DEEPSPEED_FAMILIES = (
-    Family("deepspeed.ops.adam.cpu_adam", "DeepSpeedCPUAdam", lambda _: DeepSpeedCPUAdam),
-    Family("deepspeed.ops.adam.fused_adam", "FusedAdam", lambda _: FusedAdam),
+    Family("deepspeed.ops.adam.cpu_adam", "DeepSpeedCPUAdam", _apexs_flags, _apexs_state),
+    Family("deepspeed.ops.adam.fused_adam", "FusedAdam", _apexs_flags, _apexs_state),
 )
 
 
@@ -89,21 +141,17 @@ def family_of(kind: type) -> Family | None:
     return next((f for f in (*FAMILIES, *_DEEPSPEED_FAMILIES) if f.includes(kind)), None)
 
 
-def _without_hooks(function: Any) -> Any:
-    is_hooked = getattr(function, "__code__", None) is _HOOKED_STEP
-    return function.__wrapped__ if is_hooked else function
-
-
-def _overridden_by_subclass(kind: type, family: Family, counterpart: type[Adam]) -> str | None:
+def _overridden(kind: Any, family: Family) -> str | None:
     """A subclass may add what it likes, as long as it replaces nothing but the constructor."""
     library_class = next(base for base in kind.__mro__ if not family.is_users(base))
-    for name in sorted({*dir(library_class), *dir(counterpart)} - {"__init__", "__repr__"}):
+    free = {"__init__", "__repr__", *taken_over.SHOWN}
+    for name in sorted(set(dir(library_class)) - free):
         for base in kind.__mro__[: kind.__mro__.index(library_class)]:
-            own = _without_hooks(vars(base).get(name))
+            own = vars(base).get(name)
             is_behaviour = callable(own) or isinstance(own, property | classmethod)
-            if is_behaviour and own is not _without_hooks(getattr(library_class, name, None)):
+            if is_behaviour and not family.has_made(own):
                 return f"it has its own {name}()"
-    return None
+    return None if family.has_made(kind.step) else "its step() is patched"
 
 
 def obstacle(optimizer: Any) -> str | None:
@@ -113,39 +161,29 @@ def obstacle(optimizer: Any) -> str | None:
         return "it is not an Adam or AdamW of torch, bitsandbytes, torchao or apex"
     if family in _DEEPSPEED_FAMILIES and type(optimizer).__module__ != family.module:
         return f"it is a subclass of {family.name}"
-    for name in ("capturable", "differentiable"):
-        if any(group.get(name) for group in optimizer.param_groups):
-            return f"it is {name}"
-    return family.obstacle(optimizer) or _overridden_by_subclass(
-        type(optimizer), family, family.counterpart(optimizer)
-    )
+    if not family.has_made(vars(optimizer).get("step")):
+        return "its step() is patched"
+    return family.differs(optimizer) or _overridden(type(optimizer), family)
 
 
-def can_adopt(optimizer: Any) -> bool:
-    return not isinstance(optimizer, Adam) and obstacle(optimizer) is None
-
-
-@functools.cache
-def _combined(counterpart: Any, subclass: Any) -> type[Adam]:
-    """Returns a class that steps as ours, and keeps what the user's subclass has added."""
-
-    def reduce(self: Adam, _: int) -> tuple[Any, ...]:
-        # pickle could not find this class by its name.
-        return _unpickled, (counterpart, subclass), self.__getstate__()
-
-    namespace = {"__module__": subclass.__module__, "__reduce_ex__": reduce}
-    return type(subclass.__name__, (counterpart, subclass), namespace)
-
-
-def _unpickled(counterpart: Any, subclass: Any) -> Adam:
-    return object.__new__(_combined(counterpart, subclass))
-
-
-def adopt(optimizer: Any, **options: Any) -> None:
-    """Converts an optimizer in place. It must have no obstacle."""
-    kind: Any = type(optimizer)
-    family = family_of(kind)
+def adopt(optimizer: Any, **options: Any) -> attach.Inner:
+    """Puts one of ours to work inside an optimizer that has no obstacle."""
+    family = family_of(type(optimizer))
     assert family is not None
-    counterpart: Any = family.counterpart(optimizer)
-    is_users = family.is_users(kind)
-    attach.adopt(optimizer, _combined(counterpart, kind) if is_users else counterpart, **options)
+    # torch's Adam alone lets a checkpoint decide how it decays.
+    keeps_decay_mode = family is not FAMILIES[0] or isinstance(optimizer, torch.optim.AdamW)
+    dialect = attach.Dialect(family.flags, family.own_state, family.differs, keeps_decay_mode)
+    inner = attach.Inner(optimizer, dialect, options, taken_over.give_back_if_replaced)
+    switch.require(Feature.TAKEN_OVER)
+    taken_over.wrap_the_classes_of(optimizer)
+    inner.move_in()
+    if "step" in vars(optimizer):
+        # This is a scheduler's wrapper, which would go on calling the function that it has found.
+        @functools.wraps(type(optimizer).step)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            private.note_step_for_schedulers(optimizer)
+            return type(optimizer).step(optimizer, *args, **kwargs)
+
+        vars(step).update({**vars(optimizer.step), **vars(step)})
+        vars(optimizer)["step"] = step
+    return inner

@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from hostadam._features import Feature
-from hostadam._frameworks import table
+from hostadam._frameworks import table, taken_over
 from hostadam._frameworks.patching import Function, Undo, assign
 from hostadam._optim import attach
 from hostadam._optim.adam import Adam
@@ -28,14 +28,16 @@ def _forwarded(name: str) -> property:
     """Returns an attribute of Accelerate's wrapper that is its optimizer's, if that is ours."""
 
     def get(wrapper: Any) -> Any:
-        if (optimizer := ours(wrapper)) is not None:
+        if isinstance(optimizer := vars(wrapper).get("optimizer"), Adam):
+            return getattr(optimizer, name)
+        if name in taken_over.SHOWN and name not in vars(wrapper) and ours(wrapper):
             return getattr(optimizer, name)
         if name not in vars(wrapper):
             raise AttributeError(f"{type(wrapper).__name__!r} object has no attribute {name!r}")
         return vars(wrapper)[name]
 
     def assign(wrapper: Any, value: Any) -> None:
-        if (optimizer := ours(wrapper)) is not None:
+        if isinstance(optimizer := vars(wrapper).get("optimizer"), Adam):
             setattr(optimizer, name, value)
         else:
             vars(wrapper)[name] = value

@@ -32,10 +32,17 @@ def wait_before_compiled_code(choose: Function, callback: Any, *args: Any, **kwa
 @table.wraps(_GRAPHS, "CUDAGraph.replay", _TO_WAIT, _OVERLAP, _OVERLAP)
 @table.wraps("torch.nn.modules.module", "Module.state_dict", _TO_WAIT, _OVERLAP, _OVERLAP)
 def with_new_weights(read: Function, *args: Any, **kwargs: Any) -> Any:
-    """The guard's function mode does not see into a graph. It is not active on a thread that saves,
-    nor always in a signal handler."""
+    """The guard does not see into a graph. Nor does it see the calls of a signal handler that has
+    interrupted one of torch's."""
     _core.await_every_update()
     return read(*args, **kwargs)
+
+
+@table.wraps("torch.nn.parameter", "Parameter.__new__", _TO_WAIT, _OVERLAP, _OVERLAP)
+def of_its_own_class(make: Function, *args: Any, **kwargs: Any) -> Any:
+    """It demands that the given tensor keeps its class through `detach()`."""
+    attach.settle(args, kwargs)
+    return make(*args, **kwargs)
 
 
 def capture_when_idle(capture_begin: Function, *args: Any, **kwargs: Any) -> Any:
@@ -58,6 +65,16 @@ for _feature in (_OFFLOAD, _OVERLAP):
 
 _reason = "to recognise the parameters whose hooks see unreduced gradients"
 table.uses(shards.FSDP1_MODULE, shards.FSDP1_MARK, _reason, _OFFLOAD, _OFFLOAD)
+
+
+@table.wraps("torch.nn.modules.module", "Module._apply", "to keep gradients off a GPU", _OFFLOAD)
+def move_without_the_gradients(apply: Function, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """`cuda()` and `to()` call this for each module, and bring its gradients along."""
+    result = apply(module, *args, **kwargs)
+    for param in module.parameters(recurse=False):
+        if param.is_cuda:
+            attach.offload_again(param)
+    return result
 
 
 def find_what_came_before() -> None:

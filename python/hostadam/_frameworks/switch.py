@@ -43,6 +43,7 @@ def _keep_what_is_needed() -> None:
     for optimizer in attach.live_optimizers():
         needed |= _features_of(attach.config_of(optimizer))
         needed |= {Feature.OVERLAP} if attach.overlaps_segments(optimizer) else set()
+        needed |= {Feature.TAKEN_OVER} if isinstance(optimizer, attach.Inner) else set()
     attach.GUARD.wait_and_rest()
     table.switch(needed & table.features_on())
 

@@ -1,4 +1,4 @@
-"""While the takeover is on, other libraries' Adams become hostadam's as they are built.
+"""While the takeover is on, hostadam starts to work for other libraries' Adams as they are built.
 
 That cannot wait for the first step, since frameworks wrap an optimizer and load its state before
 then, and overlap has to see the first backward.
@@ -7,7 +7,6 @@ then, and overlap has to see the first backward.
 import contextlib
 import logging
 import os
-import weakref
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -27,10 +26,6 @@ _NOT_REPORTED = ("torch.distributed.", "deepspeed.")
 _log = logging.getLogger("hostadam")
 _is_suspended = ContextVar("is_suspended", default=False)
 _is_unannounced = ContextVar("is_unannounced", default=False)
-# This has the class and the defaults that each converted optimizer had before.
-_originals: "weakref.WeakKeyDictionary[Any, tuple[type, dict[str, Any]]]" = (
-    weakref.WeakKeyDictionary()
-)
 
 
 @contextlib.contextmanager
@@ -64,10 +59,16 @@ def report(message: str) -> None:
         _log.warning("hostadam: %s", message)
 
 
+def counterpart(optimizer: Adam) -> str:
+    """Names the class of ours whose update it is."""
+    if isinstance(optimizer, attach.Inner):
+        return "AdamW" if optimizer.defaults["decoupled_weight_decay"] else "Adam"
+    return type(optimizer).__name__
+
+
 def announce(optimizer: Adam, replaced: str, given: Mapping[str, Any]) -> None:
     if _is_unannounced.get():
         return
-    kind = next(k for k in type(optimizer).__mro__ if k.__module__.startswith("hostadam."))
     arguments = ", ".join(f"{name}={value}" for name, value in given.items())
     elements, *sizes = attach.expected_size(optimizer)
     least, most = (shortened(n, 1024, (" bytes", " KiB", " MiB", " GiB", " TiB")) for n in sizes)
@@ -78,37 +79,38 @@ def announce(optimizer: Adam, replaced: str, given: Mapping[str, Any]) -> None:
     if _rank_and_world_size()[1] > 1 or "gpu_state_bytes" in given:
         memory = f"at most {memory} on each rank"
     report(
-        f"took over {replaced} as hostadam.{kind.__name__}({arguments}); its "
+        f"took over {replaced} as hostadam.{counterpart(optimizer)}({arguments}); its "
         f"{shortened(elements)} parameters will take {memory}"
     )
     notice.withdraw()
 
 
-def give_back(optimizer: Any) -> bool:
-    """Undoes the conversion of an optimizer that has no state yet. False if it cannot."""
-    if optimizer not in _originals or optimizer.state:
-        return False
-    attach.disown(optimizer, *_originals.pop(optimizer))
-    return True
-
-
-def _convert(construct: Function, self: Any, *args: Any, **kwargs: Any) -> None:
-    construct(self, *args, **kwargs)
-    if (options := switch.options_for_every_adam()) is None or _is_suspended.get():
+def _take_over(optimizer: Any) -> None:
+    """Whatever goes wrong here, the program goes on with the optimizer that it has built."""
+    options = switch.options_for_every_adam()
+    if options is None or _is_suspended.get() or attach.within(optimizer):
         return
-    name, original = adoption.class_name(self), (type(self), self.defaults)
-    if reason := adoption.obstacle(self):
+    name = adoption.class_name(optimizer)
+    try:
+        if not (reason := adoption.obstacle(optimizer)):
+            announce(adoption.adopt(optimizer, **options), name, options)
+    except Exception as error:
+        reason = f"taking it over raised {error!r}"
+        if (inner := attach.within(optimizer)) is not None:
+            inner.move_out()
+    if reason:
         report(f"left {name} alone, because {reason}")
-        return
-    with suspended():
-        adoption.adopt(self, **options)
-    _originals[self] = original
-    announce(self, name, options)
+
+
+def _after_building(construct: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    construct(self, *args, **kwargs)
+    _take_over(self)
 
 
 for _family in adoption.FAMILIES:
     _target = f"{_family.name}.__init__"
-    table.wraps(_family.module, _target, "to take the optimizer over", Feature.TAKEOVER)(_convert)
+    _row = _family.module, _target, "to take the optimizer over", Feature.TAKEOVER
+    table.wraps(*_row)(_after_building)
 
 
 @table.wraps(
@@ -130,20 +132,13 @@ def _report_the_others(construct: Function, self: Any, *args: Any, **kwargs: Any
         report(f"left {name} alone, because {adoption.obstacle(self)}")
 
 
-def _follow_overrides(override: Function, *args: Any, **kwargs: Any) -> None:
-    """bitsandbytes lets a program give single parameters their own hyperparameters at any time."""
-    override(*args, **kwargs)
-    for optimizer in [o for o in _originals if "mng" in vars(o)]:
-        if reason := adoption.overridden_in_bitsandbytes(optimizer):
-            if not give_back(optimizer):
-                raise RuntimeError(
-                    f"hostadam has taken over this optimizer, and cannot go on because {reason}; "
-                    "give those parameters a group of their own"
-                )
-            report(f"gave {adoption.class_name(optimizer)} back, because {reason}")
-
-
-for _method in ("override_config", "register_module_override"):
-    _target, _reason = f"GlobalOptimManager.{_method}", "to notice overridden hyperparameters"
-    _row = "bitsandbytes.optim.optimizer", _target, _reason, Feature.TAKEOVER, Feature.BITSANDBYTES
-    table.wraps(*_row)(_follow_overrides)
+@table.wraps(
+    "torch.optim.optimizer", "Optimizer.__setstate__", "to take a copy over", Feature.TAKEOVER
+)
+def _after_unpickling(restore: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    """A taken-over optimizer is unpickled without state, which it then loads."""
+    is_new = not vars(self)
+    restore(self, *args, **kwargs)
+    is_known = adoption.family_of(type(self)) in adoption.FAMILIES and not isinstance(self, Adam)
+    if is_new and is_known and not getattr(self, "state", True):
+        _take_over(self)

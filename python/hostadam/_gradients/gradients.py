@@ -2,12 +2,14 @@
 
 A gradient passes through these states:
 
-1. Backward leaves it in `.grad`, on its device. If its place is there, that is all.
+1. Backward leaves it in `.grad`, on its device. If its place is there, or if anyone else holds
+   it, that is all.
 2. Otherwise `ParameterHooks` queues its copy, and puts an `OffloadedGradient` in `.grad`. That
    tensor has no memory, and stands for a `HostGradient`, whose buffer comes from the `Offloader`.
 3. Autograd adds each later micro-batch to that tensor, which queues another copy. A clip factor is
    only noted. Any other operator works on a temporary copy on the device.
-4. If the program asks for its address, it goes back to its device for good.
+4. If the program asks for its address, it goes back to its device for good. A collective that runs
+   in the background has it there until that lets go of it.
 5. Once nothing refers to it, its buffer takes the parameter's next gradient.
 """
 
@@ -17,20 +19,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hostadam._gradients import strays
 from hostadam._gradients.arrivals import Arrivals
 from hostadam._gradients.hooks import ParameterHooks
 from hostadam._gradients.offloaded_gradient import OffloadedGradient, host_gradient
-from hostadam._gradients.offloader import Noise, Offloader, Slot
-from hostadam._torch import shards
+from hostadam._gradients.offloader import Noise, Offloader, Parameter, Slot
+from hostadam._torch import layouts, shards, watching
 
 
-def _bring_back(param: Tensor) -> None:
+def bring_back(param: Tensor) -> None:
     if type(part := shards.local(param.grad)) is OffloadedGradient:
         param.grad = shards.sharded_like(param, part.as_ordinary())
 
 
 def _can_be_hooked(param: Tensor) -> bool:
-    return param.is_leaf and param.requires_grad and not nn.parameter.is_lazy(param)
+    """A frozen parameter may be trained from the next backward on."""
+    if not param.is_leaf or nn.parameter.is_lazy(param):
+        return False
+    is_plain = type(param) in shards.PLAIN_TYPES or shards.is_dtensor(param)
+    can_be_trained = is_plain and param.dtype in layouts.KERNEL_DTYPES and not param.is_inference()
+    return param.requires_grad or can_be_trained
 
 
 def _remove(hooks: dict[int, ParameterHooks]) -> None:
@@ -45,9 +53,9 @@ class Gradients:
         self._offloader = offloader
         self.arrivals = Arrivals()
         self._hooks: dict[int, ParameterHooks] = {}
-        self._params: Mapping[int, Tensor] = {}
-        # Another optimizer closes it by hooking the same parameters.
-        self.is_closed = False
+        self._params: dict[int, Parameter] = {}
+        # Another optimizer's queue could overwrite its gradients while an update here reads them.
+        self.took_foreign_gradients = self._has_met_foreign_gradients = False
         weakref.finalize(self, _remove, self._hooks).atexit = False
 
     @property
@@ -58,15 +66,20 @@ class Gradients:
         """Hooks these parameters, by their ids, and brings back the gradients that are to stay."""
         for key in self._hooks.keys() - params.keys():
             self._hooks.pop(key).remove()
-        self._params = params
+            del self._params[key]
+        strays.follow_this_thread()
+        # FSDP2 walks the live dictionary of hooks, and one of them may have called step().
+        may_reorder = not watching.is_within_backward()
         for key, param in params.items():
             if key not in self._hooks and _can_be_hooked(param):
-                close = weakref.WeakMethod(self.close)
-                self._hooks[key] = ParameterHooks(param, self._offloader, self.arrivals, close)
+                self._params[key] = Parameter(param)
+                self._hooks[key] = ParameterHooks(self._params[key], self._offloader, self.arrivals)
             if (hooks := self._hooks.get(key)) is not None:
                 hooks.set_leaves(leaves(param))
-                if not leaves(param):
-                    _bring_back(param)
+                if not hooks.leaves:
+                    bring_back(param)
+                elif may_reorder:
+                    hooks.surround_other_hooks(param)
 
     def seed_the_sums(self, noises: Iterable[tuple[Tensor, Noise]]) -> None:
         """Says what each parameter's next sum draws its noise from, if sums are rounded."""
@@ -84,8 +97,11 @@ class Gradients:
         if type(grad) is not OffloadedGradient:
             return grad.clone()
         gradient = grad.on_host
-        if gradient is None or not (grad.is_original and gradient.belongs_to(self._offloader)):
+        if gradient is None or not grad.is_original:
             return grad.read()
+        if not gradient.belongs_to(self._offloader):
+            gradient.await_arrival()
+            self._has_met_foreign_gradients = True
         return gradient.for_the_update()
 
     def note_norm(self) -> None:
@@ -94,6 +110,8 @@ class Gradients:
 
     def note_step(self, params: list[Tensor]) -> None:
         """Notes that a step has taken these gradients, and what the next one can expect."""
+        self.took_foreign_gradients = self._has_met_foreign_gradients
+        self._has_met_foreign_gradients = False
         if self._offloader is not None:
             self._offloader.note_step()
             for param in params:
@@ -103,13 +121,11 @@ class Gradients:
 
     def drop_offloaded(self) -> None:
         """A failure in the background may have left any of them half written."""
-        for param in self._params.values():
+        for param in (held.tensor for held in self._params.values()):
             if host_gradient(shards.local(param.grad)) is not None:
                 param.grad = None
 
-    def close(self) -> None:
-        """Puts each gradient back on its device."""
-        for param in self._params.values():
-            _bring_back(param)
+    def close(self, brings_back: bool) -> None:
         _remove(self._hooks)
-        self.is_closed = True
+        for held in self._params.values() if brings_back else ():
+            bring_back(held.tensor)

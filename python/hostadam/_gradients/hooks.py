@@ -1,7 +1,6 @@
 """Takes each parameter's gradient off its device as soon as backward has made it."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,58 +12,108 @@ from hostadam._gradients import cuda_graphs
 from hostadam._gradients.arrivals import Arrivals
 from hostadam._gradients.host_gradient import HostGradient
 from hostadam._gradients.offloaded_gradient import OffloadedGradient
-from hostadam._gradients.offloader import Offloader
-from hostadam._torch import layouts, shards, watching
+from hostadam._gradients.offloader import Offloader, Parameter
+from hostadam._torch import holders, layouts, private, shards, watching
 from hostadam._torch.dispatch import Geometry
 
 
-class ParameterHooks:
-    """The hooks on one parameter. It keeps them alive, so they hold it and their owner weakly."""
+class _Census:
+    """The hook that runs before the program's own, and notes who has the gradient by then."""
 
-    def __init__(
-        self,
-        param: Tensor,
-        offloader: Offloader | None,
-        arrivals: Arrivals,
-        close_the_owner: "weakref.WeakMethod[Callable[[], None]]",
-    ) -> None:
-        for hook in watching.post_accumulate_hooks(param):
-            if isinstance(hook, ParameterHooks) and (close := hook.close_the_owner()) is not None:
-                close()
-        self.close_the_owner: weakref.WeakMethod[Callable[[], None]] = close_the_owner
-        self.slot = None if offloader is None else offloader.slot_for(param)
+    def __init__(self) -> None:
+        self.taken: tuple[int, int] | None = None
+
+    @private.disable_dynamo
+    def __call__(self, param: Tensor) -> None:
+        self.taken = None
+        if _has_an_ordinary_gradient(param):
+            self.taken = holders.tensor_id(param.grad), holders.others_with_the_gradient(param)
+
+
+class ParameterHooks:
+    """The hooks on one parameter. It keeps them alive, so they hold it and their owner weakly.
+
+    They run after the program's own hooks, and leave a gradient alone that anyone else holds.
+    """
+
+    def __init__(self, held: Parameter, offloader: Offloader | None, arrivals: Arrivals) -> None:
+        self._param = held.weakly()
+        again = weakref.WeakMethod(self.offload_again)
+        self.slot = None if offloader is None else offloader.slot_for(self._param, again)
         self._offloader, self._arrivals = offloader, arrivals
-        self._param = weakref.ref(param)
-        self._had_a_gradient = self._leaves = False
+        self._had_a_gradient = self.leaves = False
+        self._census: _Census | None = None
         self._checked: tuple[Any, ...] = ()
         self._geometry: Geometry | None = None
-        self._handles = [param.register_post_accumulate_grad_hook(self)]
+        # torch hooks only what requires a gradient, but keeps the hooks while it is frozen.
+        param, was_trained = held.tensor, held.tensor.requires_grad
+        self._handles = [param.requires_grad_().register_post_accumulate_grad_hook(self)]
         if offloader is not None:
             self._handles.append(param.register_hook(self._before_accumulating))
+        param.requires_grad_(was_trained)
 
     def set_leaves(self, leaves: bool) -> None:
-        if self._leaves and not leaves and self.slot is not None:
+        if self.leaves and not leaves and self.slot is not None:
             self.slot.release()
-        self._leaves = leaves
+        self.leaves = leaves
 
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
-    @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
-    def _before_accumulating(self, _: Tensor) -> None:
-        param = self._param()
-        self._had_a_gradient = param is not None and type(param.grad) is Tensor
+    def surround_other_hooks(self, param: Tensor) -> None:
+        hooks = watching.post_accumulate_hooks(param)
+        if len(hooks) == 1 or not (self.leaves and param.requires_grad):
+            return
+        if self._census is None and not all(map(_turn, hooks.values())):
+            self._census = _Census()
+            self._handles.append(param.register_post_accumulate_grad_hook(self._census))
+        if (order := sorted(hooks, key=lambda key: _turn(hooks[key]))) != list(hooks):
+            for key in order:
+                hooks[key] = hooks.pop(key)
 
+    @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+    @private.disable_dynamo
+    def _before_accumulating(self, _: Tensor) -> None:
+        if (param := self._param()) is not None:
+            self._had_a_gradient = _has_an_ordinary_gradient(param)
+            self.surround_other_hooks(param)
+
+    @private.disable_dynamo
     def __call__(self, param: Tensor) -> None:
         self._arrivals.note(id(param))
-        stays = not self._leaves or Feature.OFFLOAD in _features.unavailable
-        if stays or self._offloader is None or self.slot is None:
+        if not self._is_to_take(param):
             return
-        if self._had_a_gradient and not _reclaim_gradient(param):
-            return
-        grad = param.grad
-        if grad is None or type(shards.local(grad)) is OffloadedGradient or grad.requires_grad:
+        # Autograd itself still holds a new gradient. A loop may have put a view of its own flat
+        # buffer in `.grad`, and a hook may have handed the gradient to a collective.
+        allowed = 0 if self._had_a_gradient else None
+        if allowed is None and self._census is not None:
+            gradient, others = self._census.taken or (None, 0)
+            allowed = others if gradient == holders.tensor_id(param.grad) else 0
+        if allowed is None or holders.others_with_the_gradient(param) <= allowed:
+            self._offload(param)
+
+    def offload_again(self) -> bool:
+        """Takes a gradient that the program has put on the device. False while that is held."""
+        if (param := self._param()) is None or not self._is_to_take(param):
+            return True
+        if holders.others_with_the_gradient(param) > 0:
+            return False
+        with torch.inference_mode(False), torch.no_grad():
+            self._offload(param)
+        return True
+
+    def _is_to_take(self, param: Tensor) -> bool:
+        if not self.leaves or self.slot is None or Feature.OFFLOAD in _features.unavailable:
+            return False
+        if len(watching.post_accumulate_hooks(param)) > 1 and _offloading(param) is not self:
+            self.slot.release()
+            return False
+        return _has_an_ordinary_gradient(param)
+
+    def _offload(self, param: Tensor) -> None:
+        grad: Any = param.grad
+        if grad.requires_grad or self._offloader is None or self.slot is None:
             return
         if type(param) not in shards.PLAIN_TYPES:
             _await_fsdp_offload(param)
@@ -81,7 +130,7 @@ class ParameterHooks:
 
     def _geometry_for(self, param: Tensor, grad: Tensor) -> Geometry | None:
         """Returns None for a gradient that the kernel will not take, which then stays in place."""
-        if grad.layout != torch.strided or shards.is_fsdp1(param):
+        if shards.is_fsdp1(param):
             return None
         weight = shards.local(param)
         kind = type(grad), grad.dtype, grad.device, weight.dtype, weight.shape, weight.stride()
@@ -95,19 +144,27 @@ class ParameterHooks:
         return self._geometry
 
 
-def _reclaim_gradient(param: Tensor) -> bool:
-    """Whether `.grad` is the only way to a gradient that was there before this backward.
+def _turn(hook: Any) -> int:
+    """The program's hooks have turn 0."""
+    return {_Census: -1, ParameterHooks: 1}.get(type(hook), 0)
 
-    A loop may have put a view of its own flat buffer there, and go on working with that buffer.
-    """
-    if param.grad is None:
+
+def _offloading(param: Tensor) -> ParameterHooks | None:
+    """Of the optimizers that offload a parameter's gradient, the newest is likeliest to use it."""
+    hooks = reversed(watching.post_accumulate_hooks(param).values())
+    return next((hook for hook in hooks if type(hook) is ParameterHooks and hook.leaves), None)
+
+
+def offload_again(param: Tensor) -> None:
+    if (hooks := _offloading(param)) is not None:
+        hooks.offload_again()
+
+
+def _has_an_ordinary_gradient(param: Tensor) -> bool:
+    grad = param.grad
+    if grad is None or type(grad) is OffloadedGradient or grad.layout != torch.strided:
         return False
-    original, alias = weakref.ref(param.grad), param.grad.detach()
-    param.grad = alias
-    if (kept := original()) is not None:
-        param.grad = kept
-        return False
-    return not watching.shares_its_storage(alias)
+    return not (grad.is_nested or layouts.is_opaque(shards.local(grad)))
 
 
 def _await_fsdp_offload(param: Any) -> None:

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from hostadam import _core
 from hostadam._gradients.offloader import Offloader, Slot
-from hostadam._torch import layouts
+from hostadam._torch import holders, layouts
 from hostadam._torch.dispatch import Geometry
 
 
 class HostGradient:
     """One gradient, from its first micro-batch until nothing refers to it.
 
-    It is in one of two places. Usually `buffer` has it. Once someone has
-    needed its address, `on_device` has it for good. Only this class writes to either.
+    It is in one of two places. Usually `buffer` has it. Once someone has needed its address,
+    `on_device` has it. Only this class writes to either.
     """
 
     def __init__(self, offloader: Offloader, slot: Slot, like: Tensor, geometry: Geometry) -> None:
@@ -23,6 +23,7 @@ class HostGradient:
         self.geometry = geometry
         self.dtype, self.device = like.dtype, like.device
         self.on_device: Tensor | None = None
+        self._stays_on_the_device = False
         # This many micro-batches have been added since it was last zero.
         self.count = 0
         # A single gradient is kept as it came, unless sums are narrower than that.
@@ -63,9 +64,12 @@ class HostGradient:
             self.writable()
         if (narrow := self.buffer.tensor).dtype != self._offloader.sum_dtype:
             wide = self._offloader.host_tensor(self.slot, narrow, self._offloader.sum_dtype)
-            self._offloader.background.await_gradient(self.buffer)
+            self.await_arrival()
             self._use(wide.copy_(narrow))
             self.buffer.mark_written()
+
+    def await_arrival(self) -> None:
+        self._offloader.background.await_gradient(self.buffer)
 
     def clear(self) -> None:
         self.buffer.clear()
@@ -84,7 +88,7 @@ class HostGradient:
         offloader.note_norm()
         if buffer.is_zero:
             return 0.0
-        offloader.background.await_gradient(buffer)
+        self.await_arrival()
         if (total := buffer.sum_of_squares) is None:
             (total,) = offloader.engine.sums_of_squares([buffer.tensor])
         assert total is not None
@@ -113,7 +117,7 @@ class HostGradient:
 
     def read(self, part: Geometry, device: torch.device | None = None) -> Tensor:
         """Returns a copy of a view of the gradient, by default on the gradient's device."""
-        self._offloader.background.await_gradient(self.buffer)
+        self.await_arrival()
         view = self.buffer.tensor.as_strided(*part)
         if self.buffer.is_zero:
             return torch.zeros_like(view, dtype=self.dtype, device=device or self.device)
@@ -124,8 +128,18 @@ class HostGradient:
     def write(self, part: Geometry, values: Tensor) -> None:
         self.writable().as_strided(*part).copy_(values)
 
-    def bring_back(self) -> Tensor:
-        """Moves the gradient to its device for good."""
+    def bring_back(self, for_good: bool) -> None:
+        self._stays_on_the_device |= for_good
         if self.on_device is None:
-            self.on_device = layouts.restrided(self.read(self.geometry), self.geometry.stride)
-        return self.on_device
+            with torch.inference_mode(False):
+                self.on_device = layouts.restrided(self.read(self.geometry), self.geometry.stride)
+
+    def leave_again(self) -> bool:
+        """Undoes a `bring_back` that was not for good. False while someone holds the gradient."""
+        if self.on_device is not None and not self._stays_on_the_device:
+            if holders.others_with_the_storage(self.on_device) > 0:
+                return False
+            values, self.on_device = self.on_device, None
+            self.clear()
+            self.add(values)
+        return True

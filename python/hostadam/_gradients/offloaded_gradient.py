@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hostadam import _core
+from hostadam._gradients import strays
 from hostadam._gradients.host_gradient import HostGradient
-from hostadam._torch import dispatch, watching
+from hostadam._torch import dispatch, layouts, private
 from hostadam._torch.dispatch import Geometry, Operator
 
 _log = logging.getLogger("hostadam")
@@ -47,6 +49,7 @@ class OffloadedGradient(Tensor):
     __torch_function__ = dispatch.no_torch_function
 
     @classmethod
+    @private.disable_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -63,9 +66,13 @@ class OffloadedGradient(Tensor):
     @property
     def ordinary(self) -> Tensor | None:
         """The tensor that has this one's values, once they have left the host."""
-        if self._replacement is None and (whole := self._gradient.on_device) is not None:
-            return whole.as_strided(*self._part)
-        return self._replacement
+        ordinary, whole = self._replacement, self._gradient.on_device
+        if ordinary is None and whole is not None:
+            ordinary = whole.as_strided(*self._part)
+        # An update may be reading it, and the guard does not see the calls that are made here.
+        if ordinary is not None:
+            _core.await_tensors(ordinary, None)
+        return ordinary
 
     @property
     def is_original(self) -> bool:
@@ -83,10 +90,11 @@ class OffloadedGradient(Tensor):
         is_whole = self.numel() == math.prod(gradient.geometry.size) and self.is_contiguous()
         return gradient if is_whole else None
 
-    def as_ordinary(self) -> Tensor:
-        """Moves the gradient back to its device for good."""
-        if self.ordinary is None:
-            self._gradient.bring_back()
+    def as_ordinary(self, for_good: bool = True) -> Tensor:
+        """Moves the gradient back to its device, for good or for as long as the result is held."""
+        if self._replacement is None:
+            self._gradient.bring_back(for_good)
+            strays.note(weakref.WeakMethod(self._gradient.leave_again))
         ordinary = self.ordinary
         assert ordinary is not None
         return ordinary
@@ -96,14 +104,24 @@ class OffloadedGradient(Tensor):
         ordinary = self.ordinary
         return self._gradient.read(self._part, device) if ordinary is None else ordinary
 
+    def note_a_slow_use(self, name: str) -> None:
+        """The program may be about to put the result in `.grad`."""
+        _log_the_first_slow_use(name)
+        strays.note(self._gradient.slot.offload_again)
+
     def write_back(self, values: Tensor) -> None:
-        if self.ordinary is None:
+        # An operator may resize what it writes.
+        if values.shape != self.shape:
+            self.data = values
+        elif self.ordinary is None:
             self._gradient.write(self._part, values)
 
     def view_like(self, other: Tensor) -> "OffloadedGradient":
         part = Geometry(other.shape, other.stride(), int(other.storage_offset()))
         whole = self._gradient.geometry
-        return type(self)(self._gradient, whole if part == whole else part)
+        # As in torch, a view is an inference tensor only if its base is one.
+        with torch.inference_mode(self.is_inference()):
+            return type(self)(self._gradient, whole if part == whole else part)
 
     def shape_only(self) -> Tensor:
         count = math.prod(self._gradient.geometry.size)
@@ -121,6 +139,7 @@ class OffloadedGradient(Tensor):
             value = value.as_ordinary()
         param = self._gradient.slot.param()
         self._replacement = value.detach()
+        dispatch.describe_as(self, value)
         if param is not None and param.grad is self:
             param.grad = self._replacement
 
@@ -157,28 +176,10 @@ def host_gradient(value: Any) -> HostGradient | None:
     return value.on_host if type(value) is OffloadedGradient else None
 
 
-class _Numbers:
-    """A cache of the last factor that was read from a GPU, which many gradients may share."""
-
-    def __init__(self) -> None:
-        self._last: tuple[Callable[[], Any], int | None, float] = lambda: None, None, 0.0
-
-    def read(self, value: Any) -> float | None:
-        """Returns None for anything but a real number or a plain tensor that holds one."""
-        if isinstance(value, int | float):
-            return float(value)
-        if type(value) is not Tensor or value.numel() != 1 or value.is_complex():
-            return None
-        if value.is_cpu:
-            return float(value)
-        tensor, version, number = self._last
-        if tensor() is not value or version is None or version != watching.version(value):
-            number = float(value)
-            self._last = weakref.ref(value), watching.version(value), number
-        return number
-
-
-_numbers = _Numbers()
+def _number(value: Any) -> float | None:
+    """Returns None for anything but a real number or a plain tensor that holds one."""
+    is_one = type(value) is Tensor and value.numel() == 1 and not value.is_complex()
+    return float(value) if is_one or isinstance(value, int | float) else None
 
 
 def _serve_in_place(name: str, tensor: Any, others: Sequence[Any], options: Any) -> bool:
@@ -189,7 +190,7 @@ def _serve_in_place(name: str, tensor: Any, others: Sequence[Any], options: Any)
         gradient.clear()
         return True
     if name in ("mul_", "div_") and not options.get("rounding_mode"):
-        if (number := _numbers.read(others[0])) is None or (name == "div_" and number == 0):
+        if (number := _number(others[0])) is None or (name == "div_" and number == 0):
             return False
         gradient.multiply(number if name == "mul_" else 1 / number)
         return True
@@ -225,7 +226,7 @@ def _serve_norms(name: str, tensors: list[Any], args: Sequence[Any], options: An
 
 def _unscale(func: Any, grads: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """Serves GradScaler's check. Its other gradients go to torch."""
-    factor = _numbers.read(inverse_scale)
+    factor = _number(inverse_scale)
     assert factor is not None
     others = [grad for grad in grads if host_gradient(grad) is None]
     gradients = list(filter(None, map(host_gradient, grads)))
@@ -238,6 +239,9 @@ def _unscale(func: Any, grads: list[Any], found_inf: Tensor, inverse_scale: Tens
 
 
 def _run(func: Any, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # torch takes these apart beforehand, except in inference mode.
+    if op.is_composite:
+        return dispatch.decomposed(func, args, kwargs)
     if op.is_elementwise_foreach:
         return _run_foreach(func, op, args, kwargs)
     first = args[0] if args else None
@@ -248,12 +252,13 @@ def _run(func: Any, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
             return norm
     elif op.written and _serve_in_place(op.name, first, args[1:], kwargs):
         return first
+    if op.changes_metadata:
+        ordinary = dispatch.map_only(OffloadedGradient, OffloadedGradient.as_ordinary, args)
+        func(*ordinary, **kwargs)
+        if type(first) is OffloadedGradient:
+            first.data = ordinary[0]
+        return first
     if type(first) is OffloadedGradient:
-        if op.changes_metadata:
-            ordinary = first.as_ordinary()
-            func(ordinary, *args[1:], **kwargs)
-            first.data = ordinary
-            return first
         if op.returns_views:
             return _views(func, first, args[1:], kwargs)
         if op.name == "_to_copy" and kwargs.get("device") == torch.device("cpu"):
@@ -269,12 +274,12 @@ def _run_foreach(func: Any, op: Operator, args: tuple[Any, ...], kwargs: dict[st
         results = _serve_norms(
             op.name, tensors, rest[:1], {"dtype": (*rest, None, None)[1], **kwargs}
         )
+    # A factor on a GPU is read once for all the gradients.
+    if op.name in ("mul_", "div_") and (factor := _number(rest[0])) is not None:
+        rest = [factor]
     for i, tensor in enumerate(tensors):
-        if results[i] is not None:
-            continue
-        if op.written and _serve_in_place(
-            op.name, tensor, [a[i] if isinstance(a, list) else a for a in rest], kwargs
-        ):
+        others = [a[i] if isinstance(a, list) else a for a in rest]
+        if results[i] is not None or _serve_in_place(op.name, tensor, others, kwargs):
             continue
         one, options = dispatch.map_only(
             list,
@@ -298,21 +303,25 @@ def _views(func: Any, base: OffloadedGradient, args: Any, kwargs: dict[str, Any]
 def _run_on_copies(func: Any, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     copies: dict[int, Tensor] = {}
     originals: dict[int, OffloadedGradient] = {}
+    named = {**dict(zip(op.argument_names, args, strict=False)), **kwargs}
+    # Waiting for such a collective here could keep another rank from starting its own side.
+    runs_on = dispatch.runs_in_the_background(op, named)
+    strays.send_back()
 
     def copy_of(tensor: OffloadedGradient) -> Tensor:
         if id(tensor) not in copies:
-            _log_the_first_slow_use(str(func))
-            copies[id(tensor)] = tensor.read()
+            tensor.note_a_slow_use(str(func))
+            is_shared = runs_on or (bool(op.written) and layouts.overlaps_itself(tensor))
+            copies[id(tensor)] = tensor.as_ordinary(for_good=False) if is_shared else tensor.read()
             originals[id(copies[id(tensor)])] = tensor
         return copies[id(tensor)]
 
     ordinary_args, ordinary_kwargs = dispatch.map_only(OffloadedGradient, copy_of, (args, kwargs))
     result = func(*ordinary_args, **ordinary_kwargs)
-    if not op.written:
+    if runs_on or not op.written:
         return result
     if op.is_collective:
         dispatch.wait_for_collective(result)
-    named = {**dict(zip(op.argument_names, args, strict=False)), **kwargs}
     for tensor in dispatch.leaves([named.get(name) for name in op.written]):
         if isinstance(tensor, OffloadedGradient):
             tensor.write_back(copies[id(tensor)])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hostadam import _core
 from hostadam._config import Config
+from hostadam._gradients import strays
 from hostadam._host import memory
 from hostadam._state.schema import Array
 from hostadam._state.store import Store
@@ -23,6 +24,20 @@ class Noise(NamedTuple):
     step: int = 1
 
 
+class Parameter:
+    """An optimizer's hold on a parameter, through which others can refer to that weakly.
+
+    A weak reference to the tensor itself would keep `Module.to` from swapping it.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def weakly(self) -> Callable[[], Tensor | None]:
+        held = weakref.ref(self)
+        return lambda: getattr(held(), "tensor", None)
+
+
 class Slot:
     """The host memory that takes one parameter's gradients, step after step.
 
@@ -30,8 +45,8 @@ class Slot:
     collector could not follow a cycle.
     """
 
-    def __init__(self, param: Tensor) -> None:
-        self.param = weakref.ref(param)
+    def __init__(self, param: Callable[[], Tensor | None], offload_again: strays.Return) -> None:
+        self.param, self.offload_again = param, offload_again
         self._tensor: Tensor | None = None
         self._geometry: Geometry | None = None
         self._holder: Callable[[], Any] = lambda: None
@@ -85,8 +100,8 @@ class Offloader:
         background.await_all()
         background.limit_bytes_in_flight(config.bytes_in_flight)
 
-    def slot_for(self, param: Tensor) -> Slot:
-        self._slots.add(slot := Slot(param))
+    def slot_for(self, param: Callable[[], Tensor | None], offload_again: strays.Return) -> Slot:
+        self._slots.add(slot := Slot(param, offload_again))
         return slot
 
     @property
@@ -117,7 +132,8 @@ class Offloader:
         """
         if slot.lacks_reserve(dtype):
             lacking = {i: i.param() for i in list(self._slots) if i.lacks_reserve(dtype)}
-            arrays = {i: Array("grad", p, dtype) for i, p in lacking.items() if p is not None}
+            trained = ((i, p) for i, p in lacking.items() if p is not None and p.requires_grad)
+            arrays = {i: Array("grad", p, dtype) for i, p in trained}
             reserved = self._store.allocate(list(arrays.values()), zeroed=False, checked=False)
             for other, tensor in zip(arrays, reserved, strict=True):
                 other.reserve(tensor)

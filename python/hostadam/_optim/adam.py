@@ -18,7 +18,7 @@ from hostadam._step.request import PLAIN, StepRequest
 from hostadam._step.residence import UNDER_FSDP1
 from hostadam._step.runner import Runner
 from hostadam._torch import private, shards
-from hostadam._torch.hooks import hooked_on_demand
+from hostadam._torch.hooks import hooked_on_demand, load_with_hooks
 
 Scalar = float | Tensor
 OVERLAP_OPTIONS = ("offload_gradients", "bytes_in_flight", "accumulation_dtype")
@@ -185,8 +185,7 @@ class Adam(torch.optim.Adam):
             registry.note_change(self)
 
     def synchronize(self) -> None:
-        """Waits for an overlapped update. It is needed only to read weights past torch, or on
-        another thread other than through `state_dict()`."""
+        """Waits for an overlapped update. It is needed only to use a raw address of a weight."""
         with self._runner.exclusive(self.state):
             self._runner.synchronize()
 
@@ -199,8 +198,7 @@ class Adam(torch.optim.Adam):
         host_bytes["staging"] = engine.staging_bytes
         kept = filter(residence.placer.keeps_state_on_the_gpu, self.state)
         overlap = None
-        is_hooked = residence.is_hooked and not residence.gradients.is_closed
-        if background is not None and (is_hooked or self._runner.overlaps_segments):
+        if background is not None and (residence.is_hooked or self._runner.overlaps_segments):
             overlap = {
                 "background_seconds": engine.background_seconds.update,
                 "seconds_waited_for_weights": background.seconds_for_weights,
@@ -213,6 +211,8 @@ class Adam(torch.optim.Adam):
                 a.nbytes for p in kept for a in store.arrays_of(self.state[p]).values()
             ),
             "last_step_seconds": self._runner.times.report(),
+            "grad_norm": self.grad_norm,
+            "skipped_steps": self.skipped_steps,
             "overlap": overlap,
             "threads": engine.num_threads,
             "numa_node": workers.store.numa_node,
@@ -259,20 +259,15 @@ class Adam(torch.optim.Adam):
 
         torch's own loader would cast the state to each parameter's dtype and device.
         """
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"state_dict must be a dict, but is a {type(state_dict).__name__}")
-        state_dict = dict(state_dict)
-        for pre_hook in private.load_pre_hooks(self):
-            if (replacement := pre_hook(self, state_dict)) is not None:
-                state_dict = replacement
+        load_with_hooks(self, state_dict, self._load)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
         groups = self.param_groups
         self._runner.load(
             lambda: checkpoint.read(state_dict, groups, self.defaults, self._keeps_decay_mode),
             groups,
             self.state,
         )
-        for post_hook in private.load_post_hooks(self):
-            post_hook(self)
 
     def __copy__(self) -> "Adam":
         """As in torch, a shallow copy shares the groups and the state."""
@@ -295,9 +290,10 @@ class Adam(torch.optim.Adam):
     def __getstate__(self) -> dict[str, Any]:
         with self._runner.exclusive(self.state):
             state, gpu_state = self._runner.savable(self.param_groups, self.state)
+            pickles.keep_until_spawned(exported := checkpoint.exported(state))
             return {
                 **super().__getstate__(),
-                "state": defaultdict(dict, checkpoint.exported(state)),
+                "state": defaultdict(dict, exported),
                 "hostadam_settings": pickles.settings_of(self._runner, gpu_state),
             }
 

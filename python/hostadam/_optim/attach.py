@@ -3,7 +3,6 @@
 A name that is imported as itself is there for that code too.
 """
 
-import functools
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -16,9 +15,16 @@ from hostadam._config import Config
 from hostadam._gradients import replicas
 from hostadam._gradients.arrivals import Arrivals as Arrivals
 from hostadam._gradients.cuda_graphs import note_cuda_graph_capture as note_cuda_graph_capture
+from hostadam._gradients.hooks import offload_again as offload_again
 from hostadam._gradients.offloaded_gradient import OffloadedGradient as OffloadedGradient
 from hostadam._optim import registry
 from hostadam._optim.adam import Adam
+from hostadam._optim.inner import Dialect as Dialect
+from hostadam._optim.inner import Inner as Inner
+from hostadam._optim.inner import inner_of as inner_of
+from hostadam._optim.inner import within as within
+from hostadam._optim.pickles import keep_until_spawned as keep_until_spawned
+from hostadam._optim.pickles import of_a_combined_class as of_a_combined_class
 from hostadam._optim.registry import on_each_change as on_each_change
 from hostadam._placement import cost
 from hostadam._state import schema
@@ -27,34 +33,55 @@ from hostadam._state.profile import Profile as Profile
 from hostadam._step.request import Segment as Segment
 from hostadam._step.request import Segments as Segments
 from hostadam._step.request import StepRequest as StepRequest
-from hostadam._torch import layouts, private, shards
+from hostadam._step.runner import Runner
+from hostadam._torch import layouts, shards
 from hostadam._weights.guard import GUARD as GUARD
-from hostadam._weights.guard import wait_for_updates_of as wait_for_updates_of
+from hostadam._weights.pending import settle as settle
 
 
 def ours(optimizer: Any) -> Adam | None:
-    """Returns the hostadam optimizer that `optimizer` is, or that Accelerate's wrapper holds."""
+    """Returns the optimizer of ours that does the work of this one, or of the one that it wraps."""
     for candidate in (optimizer, getattr(optimizer, "optimizer", None)):
-        if isinstance(candidate, Adam):
-            return candidate
+        if found := candidate if isinstance(candidate, Adam) else inner_of(candidate):
+            return found
     return None
+
+
+def _runner(optimizer: Any) -> Runner:
+    found = ours(optimizer)
+    assert found is not None
+    return found._runner
 
 
 def live_optimizers() -> list[Any]:
     return list(registry.live)
 
 
-def config_of(optimizer: Adam) -> Config:
-    return optimizer._runner.config
+def config_of(optimizer: Any) -> Config:
+    return _runner(optimizer).config
+
+
+def is_driven(optimizer: Adam) -> bool:
+    """Whether a framework has been set up for our update, and could take no other."""
+    return bool(optimizer._runner.profile.refusals)
+
+
+def synchronize(optimizer: Any) -> None:
+    _runner(optimizer).synchronize()
 
 
 def overlaps_segments(optimizer: Adam) -> bool:
     return optimizer._runner.overlaps_segments
 
 
-def overlap_segments(optimizer: Adam) -> None:
-    """From now on, a step in segments returns at once. The caller arms the guard."""
-    optimizer._runner.overlap_segments()
+def overlap_segments(optimizer: Any) -> None:
+    """From now on, a step in segments returns at once. The caller then calls `watch`."""
+    _runner(optimizer).overlap_segments()
+
+
+def watch(optimizer: Any, weights: Iterable[Tensor]) -> None:
+    """Makes this thread, and any user of these weights, wait for a step in segments."""
+    GUARD.arm(_runner(optimizer).workers.start_the_background(), weights)
 
 
 def configure(optimizer: Adam, options: dict[str, Any]) -> None:
@@ -79,15 +106,15 @@ def set_profile(optimizer: Adam, profile: Profile) -> None:
     optimizer._runner.residence.set_profile(profile, optimizer.param_groups)
 
 
-def requested(optimizer: Adam, request: StepRequest) -> AbstractContextManager[None]:
+def requested(optimizer: Any, request: StepRequest) -> AbstractContextManager[None]:
     """Has each `step()` in the block follow `request`, for a framework that passes no arguments."""
-    return optimizer._runner.requested(request)
+    return _runner(optimizer).requested(request)
 
 
-def zeros(optimizer: Adam, numel: int, dtype: torch.dtype) -> Tensor:
+def zeros(optimizer: Any, numel: int, dtype: torch.dtype) -> Tensor:
     """Returns a flat host tensor from the optimizer's pool, or raises MemoryError."""
     array = schema.Array("buffer", torch.empty(numel, device="meta"), dtype)
-    return optimizer._runner.workers.store.allocate([array])[0]
+    return _runner(optimizer).workers.store.allocate([array])[0]
 
 
 def create_state(optimizer: Adam) -> None:
@@ -96,47 +123,6 @@ def create_state(optimizer: Adam) -> None:
     with optimizer._runner.exclusive(optimizer.state):
         if not optimizer.state:
             optimizer._runner.residence.create_state(optimizer.param_groups, optimizer.state)
-
-
-def adopt(optimizer: Any, kind: type[Adam], **options: Any) -> None:
-    """Turns another library's Adam into a `kind` in place, so that a scheduler keeps its hold.
-
-    `options` are hostadam's own arguments. An error changes nothing.
-    """
-    blank = kind([{"params": []}], **options)
-    defaults = {**blank.defaults, **optimizer.defaults, "capturable": False}
-    if hasattr(optimizer, "adam_w_mode"):
-        defaults["decoupled_weight_decay"] = bool(optimizer.adam_w_mode)
-    groups = [
-        _options.normalized({**defaults, **g, "capturable": False}) for g in optimizer.param_groups
-    ]
-
-    for group, settings in zip(optimizer.param_groups, groups, strict=True):
-        group.update(settings)
-    optimizer.__class__ = kind
-    vars(optimizer).update(defaults=defaults, _runner=blank._runner)
-    registry.live.discard(blank)
-    registry.add(optimizer)
-    if "step" in vars(optimizer):
-        # This is LRScheduler's wrapper, which would go on calling the old class's step.
-        @functools.wraps(vars(optimizer)["step"])
-        def step(*args: Any, **kwargs: Any) -> Any:
-            private.note_step_for_schedulers(optimizer)
-            return type(optimizer).step(optimizer, *args, **kwargs)
-
-        vars(optimizer)["step"] = step
-
-
-def disown(optimizer: Any, kind: type, defaults: dict[str, Any]) -> None:
-    """Undoes `adopt` for an optimizer with no state, given the class and defaults that it had."""
-    optimizer.overlap(None)
-    for group in optimizer.param_groups:
-        for key in optimizer.defaults.keys() - defaults.keys():
-            group.pop(key, None)
-    registry.live.discard(optimizer)
-    optimizer.__class__ = kind
-    vars(optimizer).update(defaults=defaults)
-    del vars(optimizer)["_runner"]
 
 
 class Size(NamedTuple):

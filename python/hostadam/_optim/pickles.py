@@ -4,7 +4,10 @@ Such a pickle is a checkpoint. It names its classes by the modules that they had
 """
 
 import dataclasses
+import functools
+import multiprocessing.context
 import sys
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +18,15 @@ from hostadam._state.profile import Profile
 from hostadam._state.schema import States
 from hostadam._step.runner import COUNTERS, Runner
 from hostadam._torch import norm_groups
+
+_kept: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+
+def keep_until_spawned(exported: Any) -> None:
+    """A process that is being spawned gets each tensor as a file descriptor, which the tensor's
+    storage closes when it is freed."""
+    if (launch := multiprocessing.context.get_spawning_popen()) is not None:
+        _kept.setdefault(launch, []).append(exported)
 
 
 def settings_of(runner: Runner, gpu_state: list[int] | None) -> dict[str, Any]:
@@ -59,6 +71,20 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
         settings = dict(vars(state.pop("_runtime")))
         state["hostadam_settings"] = {**settings, "profile": {"int_steps": settings["int_steps"]}}
     return state
+
+
+@functools.cache
+def _combined(ours: type, users: type) -> type:
+    def reduce(self: Any, _: int) -> tuple[Any, ...]:
+        return of_a_combined_class, (ours, users), self.__getstate__()
+
+    namespace = {"__module__": users.__module__, "__reduce_ex__": reduce}
+    return type(users.__name__, (ours, users), namespace)
+
+
+def of_a_combined_class(ours: type, users: type) -> Any:
+    """Release 0.2 pickled a user's taken-over subclass as a class with both of these bases."""
+    return object.__new__(_combined(ours, users))
 
 
 def register_old_modules(adam: ModuleType, deepspeed_classes: ModuleType) -> None:

@@ -10,7 +10,7 @@ from hostadam import _features, _options
 from hostadam._config import NO_OVERLAP, Config
 from hostadam._features import Feature
 from hostadam._gradients import replicas
-from hostadam._gradients.gradients import Gradients
+from hostadam._gradients.gradients import Gradients, bring_back
 from hostadam._gradients.offloader import Noise, Offloader
 from hostadam._options import Group, Precision
 from hostadam._state import entries, loading, schema
@@ -21,6 +21,7 @@ from hostadam._state.schema import States
 from hostadam._step.placer import Placer
 from hostadam._step.workers import Workers
 from hostadam._torch import layouts, shards
+from hostadam._weights.aliases import Aliases
 
 UNDER_FSDP1 = "hostadam cannot overlap under FSDP1, whose hooks see unreduced gradients; use FSDP2"
 # DDP's Reducer rebuilds its buckets in the second forward, or with static_graph in the third. An
@@ -40,7 +41,7 @@ class Residence:
 
     def __init__(self, config: Config, workers: Workers) -> None:
         self.profile, self.placer, self._workers = Profile(), Placer(), workers
-        self.gradients = Gradients()
+        self.gradients, self.aliases = Gradients(), Aliases()
         self.is_hooked = self._shares_weights = self._has_replicas = False
         self._steps = 0
         self._use(config)
@@ -55,7 +56,7 @@ class Residence:
         self.profile.check(config, [])
         if self.is_hooked and _hooks_depend_on(config) != _hooks_depend_on(self.config):
             self._workers.wait()
-            self.gradients.close()
+            self.gradients.close(brings_back=not config.offloads_gradients)
             self.gradients, self.is_hooked = Gradients(), False
         self._use(config)
 
@@ -72,14 +73,14 @@ class Residence:
 
         Only for a step does it choose state for the GPU, which the plan then moves there.
         """
-        if self.gradients.is_closed:
-            self.configure(self.config.with_options(NO_OVERLAP))
         if not self.has_choices:
             return
         had_gpu_state = self.placer.with_state_on_the_gpu()
         if self.placer.update(groups, self.config, self._rank if is_for_a_step else None):
             self._take_stock()
             self._bring_state_to_the_host(had_gpu_state, groups, state)
+        for key in self.placer.with_state_on_the_gpu():
+            bring_back(self.placer.params[key])
         if self.config.overlap or self.config.offloads_gradients:
             self._hook(groups, state)
 
@@ -94,6 +95,7 @@ class Residence:
         weights = [shards.local(p) for p in params if not torch.nn.parameter.is_lazy(p)]
         self._shares_weights = layouts.share_memory(weights)
         self._has_replicas = any(map(replicas.is_replicated, params))
+        self.aliases.follow(params)
         if _hooks_depend_on(self.config)[0] and any(map(shards.is_fsdp1, params)):
             _log.warning("%s. Training goes on without overlap", UNDER_FSDP1)
             self.configure(self.config.with_options(NO_OVERLAP))
@@ -132,15 +134,15 @@ class Residence:
     @property
     def may_leave_the_update_pending(self) -> bool:
         is_warming_up = self._has_replicas and self._steps <= _DDP_WARMUP_STEPS
-        return self.config.overlap and not (
-            is_warming_up or Feature.OVERLAP in _features.unavailable
-        )
+        is_safe = not (is_warming_up or self.gradients.took_foreign_gradients)
+        return self.config.overlap and is_safe and Feature.OVERLAP not in _features.unavailable
 
-    def order(self, params: list[Tensor]) -> list[int]:
+    def order(self, params: list[Tensor], first: set[int]) -> list[int]:
         """Returns the positions in the order of the next forward, unless their order matters."""
         order = list(range(len(params)))
         if not self._shares_weights:
-            order.sort(key=list(map(self.gradients.arrivals.rank, params)).__getitem__)
+            rank = self.gradients.arrivals.rank
+            order.sort(key=lambda i: (i not in first, rank(params[i])))
         return order
 
     def reserve(self, saved: Checkpoint, state: States, adopts: bool = False) -> loading.Load:

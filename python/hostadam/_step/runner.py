@@ -15,19 +15,21 @@ import torch
 from hostadam import _core
 from hostadam._config import Config
 from hostadam._options import Group
-from hostadam._state import pool
+from hostadam._state import pool, store
 from hostadam._state.checkpoint import Checkpoint
 from hostadam._state.profile import Profile
 from hostadam._state.schema import States
 from hostadam._step import clipping, lanes, stats
 from hostadam._step.failure import FailureLatch
-from hostadam._step.plan import FullPlan, Plan, ready_plan
+from hostadam._step.plan import FullPlan, Plan, ReadyPlan, ready_plan
 from hostadam._step.request import StepRequest
 from hostadam._step.residence import Residence
 from hostadam._step.slow_paths import SlowPathLog
 from hostadam._step.stats import StepTimes
 from hostadam._step.workers import Workers
-from hostadam._weights.guard import GUARD, wait_for_updates_of
+from hostadam._torch import watching
+from hostadam._weights import pending
+from hostadam._weights.guard import GUARD
 
 COUNTERS = "grad_norm", "skipped_steps", "updated_elements"
 
@@ -121,7 +123,7 @@ class Runner:
                 self._skip(warn=not request.overflowed)
             else:
                 try:
-                    seconds = stats.profiled("update", self._apply)(plan, request)
+                    seconds = stats.profiled("update", self._apply)(plan, request, state)
                 except BaseException as error:
                     self.latch.reraise(error)
             self.times = StepTimes(time.perf_counter() - start, norm_seconds, seconds)
@@ -132,7 +134,7 @@ class Runner:
         """Another optimizer may have stepped the same weights."""
         if self.workers.background is not None:
             self.workers.background.await_update()
-        wait_for_updates_of([group["params"] for group in groups])
+        pending.settle([group["params"] for group in groups])
         GUARD.rest_if_idle()
 
     def _plan(self, groups: list[Group], state: States, request: StepRequest) -> Plan:
@@ -147,14 +149,41 @@ class Runner:
             plan.check_for_segments()
         return plan
 
-    def _apply(self, plan: Plan, request: StepRequest) -> stats.NativeSeconds:
-        later = None
-        if isinstance(plan, FullPlan):
-            self._prepare(plan)
-            later = self._choose_when(plan, request)
+    def _apply(self, plan: Plan, request: StepRequest, state: States) -> stats.NativeSeconds:
+        if isinstance(plan, ReadyPlan):
+            return self._write(plan, request, None)
+        self._prepare(plan)
+        if request.segments is not None and self.overlaps_segments:
+            return self._write(plan, request, lanes.Later(self.workers.start_the_background(), []))
+        # A backward may run on a thread of its own, and goes on using the weights in native code.
+        may_be_left = self.residence.may_leave_the_update_pending and not plan.copied_weights
+        if may_be_left and not watching.is_within_backward():
+            return self._write_later(plan, request, state)
+        self.workers.wait()
+        return self._write(plan, request, None)
+
+    def _write(
+        self, plan: Plan, request: StepRequest, later: lanes.Later | None
+    ) -> stats.NativeSeconds:
         seconds = lanes.write(plan, request, self.workers.engine, self.latch, later)
         self.updated_elements += plan.batch.elements
         return seconds
+
+    def _write_later(
+        self, plan: FullPlan, request: StepRequest, state: States
+    ) -> stats.NativeSeconds:
+        """Updates first the weights that cannot be watched, and waits for those alone."""
+        params = plan.params
+        tensors, unwatched = self.residence.aliases.find(params)
+        order = self.residence.order(params, first=set(unwatched))
+        arrays = [a for entry in state.values() for a in store.host_arrays(entry).values()]
+        queue = self.workers.start_the_background()
+        try:
+            return self._write(plan, request, lanes.Later(queue, order))
+        finally:
+            GUARD.arm(queue, [*tensors, *arrays])
+            if unwatched:
+                pending.settle([params[i] for i in unwatched])
 
     @torch.no_grad()
     def _prepare(self, plan: FullPlan) -> None:
@@ -164,17 +193,6 @@ class Runner:
                 self.workers.wait()
             plan.prepare(self.workers.store, self.profile, self.latch)
         self.residence.note_step(plan.params)
-
-    def _choose_when(self, plan: FullPlan, request: StepRequest) -> lanes.Later | None:
-        """Returns None if `step()` is to wait for the update."""
-        if request.segments is not None and self.overlaps_segments:
-            return lanes.Later(self.workers.start_the_background(), [])
-        if plan.copied_weights or not self.residence.may_leave_the_update_pending:
-            self.workers.wait()
-            return None
-        later = lanes.Later(self.workers.start_the_background(), self.residence.order(plan.params))
-        GUARD.arm()
-        return later
 
     @torch.no_grad()
     def _norm(self, plan: Plan, groups: list[Group]) -> float:

@@ -99,7 +99,7 @@ def _unsupported(tensor: Tensor) -> str | None:
     return None
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
+def overlaps_itself(tensor: Tensor) -> bool:
     if tensor.is_contiguous():
         return False
     reach = 0
@@ -120,5 +120,5 @@ def check_pair(weight: Tensor, grad: Tensor, is_offloaded: bool = False) -> None
         raise ValueError(f"its gradient has shape {list(grad.shape)}, not {list(weight.shape)}")
     if grad.device != weight.device and not is_offloaded:
         raise ValueError(f"it is on {weight.device}, but its gradient is on {grad.device}")
-    if _overlaps_itself(weight):
+    if overlaps_itself(weight):
         raise ValueError(f"its elements share memory (strides {list(weight.stride())})")

@@ -1,14 +1,13 @@
 """The private names of torch that hostadam relies on. Check these against each new release."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.optim import Optimizer
 
 disable_dynamo = _disable_dynamo
 foreach_norm = torch._foreach_norm
@@ -19,14 +18,6 @@ increment_versions: Callable[[list[Tensor]], None] = torch._C._increment_version
 def is_profiling() -> bool:
     # torch keeps this flag for checks that must not pay for a call into its library.
     return torch.autograd.profiler._is_profiler_enabled
-
-
-def load_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
-    return optimizer._optimizer_load_state_dict_pre_hooks.values()
-
-
-def load_post_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
-    return optimizer._optimizer_load_state_dict_post_hooks.values()
 
 
 def note_step_for_schedulers(optimizer: Any) -> None:

@@ -1,12 +1,24 @@
 """The private names of torch with which overlap watches a model and its backward."""
 
-from collections.abc import Iterable
+import gc
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hostadam._torch import layouts
+from hostadam._torch import holders, layouts
+
+no_torch_functions = torch._C.DisableTorchFunction
+
+
+def has_own_torch_function(kind: Any) -> bool:
+    found = kind.__torch_function__
+    return kind is not Tensor and found is not torch._C._disabled_torch_function_impl
+
+
+def is_within_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def take_function_modes() -> list[Any]:
@@ -44,15 +56,22 @@ def tensors_within(tensor: Tensor) -> list[Tensor] | None:
     return [] if tensor.is_meta or tensor.untyped_storage().nbytes() == 0 else None
 
 
-def post_accumulate_hooks(param: Tensor) -> Iterable[Any]:
-    return list((param._post_accumulate_grad_hooks or {}).values())
+def post_accumulate_hooks(param: Tensor) -> dict[int, Any]:
+    """Returns the live dictionary. torch calls the hooks in the order of their insertion."""
+    return param._post_accumulate_grad_hooks or {}
 
 
-def version(tensor: Tensor) -> int | None:
-    """Counts the in-place changes that torch has seen. An inference tensor has no count."""
-    return None if tensor.is_inference() else int(tensor._version)
+def fsdp2_records() -> dict[int, Any]:
+    """Returns what FSDP2 keeps about each sharded parameter, by the id of that parameter."""
+    module = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
+    kind = getattr(module, "FSDPParam", None)
+    records = [found for found in gc.get_objects() if type(found) is kind] if kind else []
+    return {id(getattr(record, "sharded_param", None)): record for record in records}
 
 
-def shares_its_storage(tensor: Tensor) -> bool:
-    # The tensor has one reference, and the storage's Python object another.
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+def fsdp2_flat_shards(record: Any, storage: int) -> list[Tensor]:
+    """Returns the further tensors through which FSDP2 reads a shard that has this storage."""
+    flat = getattr(record, "_sharded_param_data", None)
+    if flat is None or layouts.unreadable(flat) or holders.storage_id(flat) != storage:
+        return []
+    return [flat] if flat._base is None else [flat, flat._base]

@@ -1,15 +1,16 @@
 """Makes torch wait for a tensor that any optimizer of the process is updating in the background.
 
-A function mode sees every torch call on a thread that has stepped, and waits by address, so views
-and aliases count too. A hook on all modules covers extensions that read a layer's weights directly.
-The hook also takes the mode off again, since torch puts a mode back after each of its own calls.
+The tensors themselves make their users wait (`pending.py`). Two things reach further. A function
+mode sees every torch call on a thread that has stepped, and waits by address. A hook on all modules
+covers extensions that read a layer's weights directly. The hook also takes the mode off again,
+since torch puts a mode back after each of its own calls.
 """
 
 import atexit
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,35 +20,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from hostadam import _core
-from hostadam._gradients.offloaded_gradient import OffloadedGradient
 from hostadam._torch import watching
+from hostadam._weights import pending
 
-_PROPERTIES = (
-    "shape dtype device ndim layout grad grad_fn requires_grad is_leaf is_cuda is_cpu nbytes"
-)
-_METHODS = "size dim numel stride element_size is_contiguous is_floating_point"
-_READS_NO_VALUE = frozenset(
-    [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
-    + [getattr(Tensor, name) for name in _METHODS.split()]
-    + [Tensor.grad.__set__]  # type: ignore[union-attr]
-)
 # No mode is active within these, and checkpointing runs forwards there.
 _BACKWARDS = frozenset([Tensor.backward, torch.autograd.backward, torch.autograd.grad])
 # These use their children's weights in native code, or on threads of their own.
 _UNWATCHED = (torch.jit.ScriptModule, nn.DataParallel)
 # In evaluation these leave their fast path while a mode is active, which changes their results.
 _MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-
-
-def wait_for_updates_of(args: Any, kwargs: Any = None) -> None:
-    """Waits for the update of whatever shares memory with a tensor in these nested containers."""
-    for tensor in _core.await_tensors(args, kwargs) or ():
-        if isinstance(tensor, OffloadedGradient):
-            continue
-        if (parts := watching.tensors_within(tensor)) is None:
-            _core.await_every_update()
-        else:
-            wait_for_updates_of(parts)
 
 
 class Guard(TorchFunctionMode):
@@ -67,20 +48,27 @@ class Guard(TorchFunctionMode):
     ) -> Any:
         if func in _BACKWARDS:
             _core.await_every_update()
-        elif func not in _READS_NO_VALUE:
-            wait_for_updates_of(args, kwargs)
+        elif func not in pending.READS_NO_VALUE:
+            pending.wait_for_updates_of(args, kwargs)
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
+        # Compiled code has waited before it starts, but may find another thread's hook.
+        if torch.compiler.is_compiling():
+            return
         if isinstance(module, _UNWATCHED) or (
             not module.training and isinstance(module, _MODE_SENSITIVE)
         ):
             _core.await_every_update()
-        wait_for_updates_of(watching.own_parameters(module))
+        pending.settle(watching.own_parameters(module))
         self.rest_if_idle()
 
-    def arm(self) -> None:
-        """Watches this thread. The mode goes beneath any that a `with` block will pop."""
+    def arm(self, queue: _core.Background, tensors: Iterable[Tensor]) -> None:
+        """Watches these tensors of the queue's update, and this thread's calls.
+
+        The mode goes beneath any that a `with` block will pop.
+        """
+        pending.watch(queue, tensors)
         modes = [mode for mode in watching.take_function_modes() if mode is not self]
         modes.insert(modes.count(watching.default_device_mode()), self)
         watching.put_function_modes(modes)
@@ -91,6 +79,7 @@ class Guard(TorchFunctionMode):
 
     def rest_if_idle(self) -> None:
         """Stops watching this thread if no update is pending, since the mode slows every call."""
+        pending.release_if_idle()
         ended = [thread for thread in list(self._hooks) if not thread.is_alive()]
         if self._hooks and not _core.is_any_updating():
             modes = watching.take_function_modes()
@@ -119,6 +108,7 @@ class Guard(TorchFunctionMode):
         except _core.PartialStep as error:
             self._unreported = error.with_traceback(None)
             background.await_all()
+        pending.release_if_idle()
 
 
 GUARD = Guard()

@@ -112,7 +112,7 @@ def test_a_renamed_target_turns_its_feature_off_in_the_middle_of_a_run(caplog, f
     importlib.import_module("changed")
     assert caplog.text.count(f"so {feature.value} is off") == 1
     pair.train(batches(2), lambda *_: None)
-    is_offloaded = type(pair.model.gain.grad) is not torch.Tensor
+    is_offloaded = pair.model.gain.grad.__class__ is not torch.Tensor
     is_guarded = torch._C._len_torch_function_stack() > 0
     assert (is_offloaded, is_guarded) == (feature is Feature.OVERLAP, feature is Feature.OFFLOAD)
     pair.check()

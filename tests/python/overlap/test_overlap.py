@@ -151,8 +151,8 @@ def test_a_dropped_or_replaced_optimizer_lets_go_of_the_model():
     model(0).backward()
     second.step()
     second.zero_grad()
-    assert first.stats()["overlap"] is None
-    del second
+    assert first.stats()["host_bytes"]["gradients"] == 0
+    del first, second
     gc.collect()
     model(0).backward()
     assert type(model.gain.grad) is torch.Tensor

@@ -232,3 +232,48 @@ def test_a_replay_sees_the_new_weights(graph_class, late_copies):
     late_copies(0, 5000)
     pair.train(batches(1))
     assert_same_bits(graph_class().replay(weight.clone), pair.plain_model.shared.weight)
+
+
+def _backward(model):
+    model(torch.ones(1, 256, device="cuda")).square().sum().backward()
+
+
+def _assign_quotients(model, _):
+    for param in model.parameters():
+        param.grad = param.grad / 2
+
+
+def _step_another_optimizer(model, options):
+    hostadam.AdamW(model.parameters(), **options).step()
+
+
+def _thaw(model, _):
+    model.zero_grad()
+    _backward(model.requires_grad_(True))
+
+
+@pytest.mark.parametrize("is_frozen_at_first", [False, True])
+@pytest.mark.parametrize(
+    "action", [_assign_quotients, _step_another_optimizer, _thaw, lambda m, _: m.cpu().cuda()]
+)
+def test_what_a_script_does_between_steps_brings_few_gradients_back(action, is_frozen_at_first):
+    def run(**options):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16))).cuda()
+        optimizer = hostadam.AdamW(
+            model.requires_grad_(not is_frozen_at_first).parameters(), **options
+        )
+        _backward(model.requires_grad_(True))
+        model.requires_grad_(action is not _thaw)
+        optimizer.step()
+        optimizer.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        action(model, options)
+        growth = torch.cuda.max_memory_allocated() - before
+        return growth, [(p.detach().cpu(), p.grad.cpu()) for p in model.parameters()]
+
+    layer_bytes = 256 * 256 * 4
+    growth, values = run(overlap=True, bytes_in_flight=layer_bytes)
+    assert growth < 6 * layer_bytes
+    assert_same_bits(values, run()[1])

@@ -84,10 +84,10 @@ def test_clipping_takes_the_sums_from_the_arrival_and_reads_its_factor_once():
     factor = torch.tensor(0.5, device="cuda")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "__float__", lambda t: reads.append(t) or t.item())
-        for grad in grads:
-            grad.mul_(factor)
+        torch._foreach_mul_(grads, factor)
         assert len(reads) == 1
-        grads[0].mul_(factor.add_(1))
+    factor.data.add_(1)
+    grads[0].mul_(factor)
     assert grads[0].on_host.buffer.scale == pytest.approx(0.75 * 0.1 / norm.item(), rel=1e-4)
 
 
@@ -222,3 +222,73 @@ def test_mappings_do_not_grow_with_the_number_of_tensors():
         torch.cat(list(model)).sum().backward()
     optimizer.step()
     assert mappings() - before < 50
+
+
+HOLDS = {
+    "the gradient": lambda p: p.grad,
+    "its data": lambda p: p.grad.data,
+    "a view": lambda p: p.grad.view(-1),
+}
+
+
+@pytest.mark.parametrize("hold", [*HOLDS, None])
+@pytest.mark.parametrize("hook_is_older", [False, True])
+def test_a_gradient_that_a_hook_holds_stays_where_it_is(move, hold, hook_is_older):
+    model, held = move(nn.Linear(3, 2, bias=False)), []
+
+    def hook(param):
+        held.append(HOLDS[hold](param) if hold else param.grad.clone())
+
+    optimizer = None if hook_is_older else hostadam.AdamW(model.parameters(), overlap=True)
+    model.weight.register_post_accumulate_grad_hook(hook)
+    optimizer = optimizer or hostadam.AdamW(model.parameters(), overlap=True)
+    model(model.weight.new_ones(3)).sum().backward()
+    held[0].mul_(7)
+    assert model.weight.grad.flatten().tolist() == [7.0 if hold else 1.0] * 6
+    assert optimizer.stats()["host_bytes"]["gradients"] == (0 if hold else 24)
+
+
+def test_clearing_a_gradient_that_has_come_back_waits_for_the_update(simulator):
+    def run(overlaps):
+        weight = torch.zeros(64, device="cuda", requires_grad=True)
+        optimizer = hostadam.AdamW([weight], overlap=overlaps)
+        for _ in range(3):
+            (weight * 2).sum().backward()
+            weight.grad.data_ptr()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            torch.cuda.current_stream().synchronize()
+        return snapshot(optimizer)
+
+    simulator.configure(copy_us=10_000)
+    assert_same_bits(run(True), run(False))
+
+
+def test_a_parameter_can_be_swapped_with_another_tensor():
+    model = nn.Linear(3, 2)
+    optimizer = hostadam.AdamW(model.parameters(), overlap=True, lr=1, weight_decay=0)
+    other, before = nn.Parameter(torch.zeros(2)), model.bias.detach().clone()
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    torch.utils.swap_tensors(model.bias, other)
+    torch.testing.assert_close((other, model.bias), (before - 1, torch.zeros(2)))
+
+
+def test_a_compiled_function_may_call_backward_and_step():
+    def run(overlaps):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2))
+        optimizer = hostadam.AdamW(model.parameters(), overlap=overlaps)
+
+        @torch.compile(backend="eager")
+        def train():
+            model(torch.ones(3)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for _ in range(3):
+            train()
+        return snapshot(optimizer)
+
+    assert_same_bits(run(True), run(False))

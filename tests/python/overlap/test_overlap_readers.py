@@ -1,6 +1,7 @@
 """Nobody sees a weight that the background has yet to update."""
 
 import copy
+import ctypes
 import functools
 import io
 import signal
@@ -70,8 +71,11 @@ READERS = {
     "the model's state": lambda model, _: saved(model.state_dict()),
     "the optimizer's state": lambda _, optimizer: saved(optimizer.state_dict())["state"],
     "a moment": lambda model, optimizer: optimizer.state[model.gain]["exp_avg"].clone(),
-    "a thread": lambda m, o: on_a_thread(lambda: o.synchronize() or m.shared.weight.clone()),
-    "a thread's save": lambda model, _: on_a_thread(lambda: saved(model.shared.state_dict())),
+    "a copy": lambda model, _: copy.deepcopy(model.shared.weight),
+    "a pickle": lambda model, _: saved(model.shared.weight),
+    "a new parameter": lambda model, _: nn.Parameter(model.shared.weight).clone(),
+    "an index": lambda model, _: model.shared.weight[1],
+    "a module's save": lambda model, _: saved(model.shared.state_dict()),
     "a handler's save": lambda m, o: in_a_signal_handler(
         lambda: saved([m.state_dict(), o.state_dict()["state"]])
     ),
@@ -104,6 +108,89 @@ def test_step_returns_before_the_weights_are_in_place(late, simulator):
 def test_readers_wait(late, name):
     read = READERS[name]
     assert_same_bits(read(late.model, late.ours), read(late.plain_model, late.plain))
+
+
+@pytest.mark.parametrize("name", [n for n in READERS if "handler" not in n and "within" not in n])
+def test_readers_on_another_thread_wait(late, name):
+    read = READERS[name]
+    found, expected = (
+        on_a_thread(lambda: read(late.model, late.ours)),
+        read(late.plain_model, late.plain),
+    )
+    assert_same_bits(found, expected)
+    assert type(found) is type(expected)
+
+
+def test_a_parameter_keeps_its_class(late):
+    weight = late.model.shared.weight
+    assert (weight.__class__, type(weight).__name__) == (nn.Parameter, "Parameter")
+    late.ours.synchronize()
+    assert {type(p) for p in late.model.parameters()} == {nn.Parameter}
+    assert {type(a) for entry in late.ours.state.values() for a in entry.values()} == {torch.Tensor}
+
+
+def test_a_thread_that_exchanges_two_weights_exchanges_their_updates(late):
+    def exchange(model):
+        first, second = model.shared.weight, model.sometimes.weight
+        first.data, second.data = second.data, first.data
+        return first.clone(), second.clone()
+
+    assert_same_bits(on_a_thread(lambda: exchange(late.model)), exchange(late.plain_model))
+
+
+@pytest.mark.parametrize("late", [60_000], indirect=True)
+def test_an_update_keeps_the_memory_that_it_writes(late):
+    with torch._C.DisableTorchFunction():
+        weight = late.model.shared.weight
+        late.model.zero_grad()
+        weight.data = torch.zeros_like(weight)
+        others = [torch.zeros_like(weight) for _ in range(50)]
+    late.ours.synchronize()
+    assert not torch.stack([weight, *others]).any()
+
+
+def _replace_the_storage(weight):
+    weight.data = weight.data.clone()
+
+
+@pytest.mark.parametrize(
+    "prepare", [torch.Tensor.detach, torch.Tensor.untyped_storage, _replace_the_storage]
+)
+def test_step_waits_for_just_the_weights_that_it_cannot_watch(simulator, prepare):
+    weights = [torch.zeros(1 << 18, device="cuda", requires_grad=True) for _ in range(8)]
+    optimizer = hostadam.AdamW(weights, lr=1, overlap=True)
+    sum(weight.sum() for weight in weights).backward()
+    optimizer.synchronize()
+    _kept = prepare(weights[5])
+    simulator.configure(copy_us=20_000)
+    optimizer.step()
+    is_updated = [bool(simulator.peek(weight).all()) for weight in weights]
+    assert is_updated[5]
+    assert not all(is_updated)
+
+
+@pytest.mark.parametrize("lend", [lambda w: w.detach().numpy(), lambda w: w.share_memory_()])
+def test_a_weight_that_numpy_or_another_process_has_is_not_left_pending(lend):
+    weight = torch.zeros(1 << 22, requires_grad=True)
+    _kept = lend(weight)
+    optimizer, last = (
+        hostadam.AdamW([weight], lr=1, overlap=True),
+        weight.data_ptr() + weight.nbytes - 4,
+    )
+    for steps in (1, 2):
+        weight.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert ctypes.c_float.from_address(last).value == pytest.approx(-steps, rel=0.02)
+
+
+def test_a_step_within_backward_waits(simulator):
+    weight = torch.zeros(64, device="cuda", requires_grad=True)
+    optimizer = hostadam.AdamW([weight], lr=1, overlap=True)
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    simulator.configure(copy_us=20_000)
+    weight.sum().backward()
+    assert simulator.peek(weight).all()
 
 
 @pytest.mark.parametrize("late", [60_000], indirect=True)

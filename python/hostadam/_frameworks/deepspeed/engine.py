@@ -12,7 +12,7 @@ from hostadam._frameworks import adoption, notice, switch, table
 from hostadam._frameworks.deepspeed import json_optimizer
 from hostadam._frameworks.deepspeed.route import Route
 from hostadam._frameworks.patching import Function
-from hostadam._frameworks.takeover import give_back, report, suspended
+from hostadam._frameworks.takeover import counterpart, report, suspended
 from hostadam._optim import attach
 from hostadam._optim.adam import Adam
 
@@ -82,7 +82,7 @@ def _why_left(engine: Any, client: Any) -> str | None:
         if name not in json_optimizer.DEEPSPEEDS_NAMES:
             return f"the config's optimizer is {name}"
         ignores_amsgrad = params.get("amsgrad") and not params.get("torch_adam")
-    elif adoption.can_adopt(client):
+    elif adoption.obstacle(client) is None:
         amsgrad = any(group.get("amsgrad") for group in client.param_groups)
         ignores_amsgrad = amsgrad and hasattr(client, "adam_w_mode")
     else:
@@ -95,7 +95,7 @@ def _any_class_offloads(engine: Any) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _accepted(engine: Any, kind: type[Adam]) -> Iterator[None]:
+def _accepted(engine: Any, kind: type) -> Iterator[None]:
     """DeepSpeed compares classes by identity, and only while it configures the optimizer.
 
     The name in `deepspeed.ops.adam` stays, since modules that are imported meanwhile would keep it.
@@ -111,13 +111,15 @@ def _accepted(engine: Any, kind: type[Adam]) -> Iterator[None]:
         yield
 
 
-def _prepared(optimizer: Adam) -> Adam:
-    attach.set_profile(optimizer, _PROFILE)
+def _prepared(optimizer: Any) -> Any:
+    worker = attach.ours(optimizer)
+    assert worker is not None
+    attach.set_profile(worker, _PROFILE)
     # DeepSpeedCPUAdam needs this key to resume from our checkpoints.
     for settings in (optimizer.defaults, *optimizer.param_groups):
         settings.setdefault("bias_correction", True)
     # ZeRO-3 reads this for the GPU's share of a step under `offload_optimizer.ratio`.
-    vars(optimizer).setdefault("adam_w_mode", optimizer.defaults["decoupled_weight_decay"])
+    vars(optimizer).setdefault("adam_w_mode", worker.defaults["decoupled_weight_decay"])
     return optimizer
 
 
@@ -125,7 +127,7 @@ def _take_over(configure: Function, engine: Any, client: Any) -> None:
     options = {} if switch.current is None else dict(switch.current.options)
     if client is None:
         options.update(engine.optimizer_params() or {})
-    elif isinstance(client, Adam) and attach.config_of(client).overlap:
+    elif attach.ours(client) and attach.config_of(client).overlap:
         # The profile turns off the optimizer's own overlap, and ZeRO's takes its place.
         options["overlap"] = True
     route = Route(engine, _options.flag("overlap", options.get("overlap")))
@@ -139,17 +141,19 @@ def _take_over(configure: Function, engine: Any, client: Any) -> None:
             stack.enter_context(_BUILDS.replaced(lambda p: _prepared(recipe.build(p)), on=engine))
         else:
             source = "the caller's optimizer"
-            if not isinstance(client, Adam):
+            if not attach.ours(client):
                 source = f"the caller's {adoption.class_name(client)}"
                 adoption.adopt(client, **options)
             kind = type(_prepared(client))
         with _accepted(engine, kind), route.applied():
             configure()
 
-    groups = engine.basic_optimizer.param_groups
+    worker = attach.ours(engine.basic_optimizer)
+    assert worker is not None
+    groups = worker.param_groups
     modes = sorted({"decoupled" if group["decoupled_weight_decay"] else "L2" for group in groups})
     report(
-        f"took over {source} as hostadam.{kind.__name__}, with {' and '.join(modes)} decay; "
+        f"took over {source} as hostadam.{counterpart(worker)}, with {' and '.join(modes)} decay; "
         f"{route.describe()}"
     )
     notice.withdraw()
@@ -169,13 +173,15 @@ def _configure_optimizer(
 
 def _decide(configure: Function, engine: Any, client: Any) -> None:
     is_named = client is None and json_optimizer.is_ours(engine.optimizer_name())
-    is_ours = is_named or isinstance(client, Adam)
+    is_ours = is_named or isinstance(client, Adam) or attach.within(client) is not None
     if not (is_ours or switch.current is not None):
         configure()
         return
 
     obstacle = _obstacle(engine)
-    if obstacle and (is_named or (is_ours and not give_back(client))):
+    if obstacle and (inner := attach.within(client)) is not None:
+        inner.move_out()
+    elif obstacle and is_ours:
         raise ValueError(
             f"hostadam does not support DeepSpeed's {obstacle}; remove it from the config, or use "
             "DeepSpeed's own optimizer"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from hostadam import _options
+from hostadam._optim import attach
 from hostadam._placement import cost
 
 
@@ -11,7 +12,9 @@ def of(engine: Any) -> tuple[int, int]:
 
     DeepSpeed's buffers exist by now, and the moments do not.
     """
-    zero, groups = engine.optimizer, engine.basic_optimizer.param_groups
+    worker = attach.ours(engine.basic_optimizer)
+    assert worker is not None
+    zero, groups = engine.optimizer, worker.param_groups
     # ZeRO-3 lists its masters in the groups only during a step.
     sub_groups = enumerate(getattr(zero, "fp32_partitioned_groups_flat", ()))
     masters = [(master, groups[zero.sub_group_to_group_id[i]]) for i, master in sub_groups]

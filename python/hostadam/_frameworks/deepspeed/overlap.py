@@ -17,6 +17,7 @@ from hostadam._frameworks.deepspeed.releases import STAGE_3
 from hostadam._frameworks.patching import Function, around, replaced
 from hostadam._optim import attach
 from hostadam._optim.attach import Segment, Segments
+from hostadam._torch import holders
 
 _BUCKET = "_PartitionedParameterCoordinator__prefetch_bucket_sz"
 _IN_FLIGHT = "_PartitionedParameterCoordinator__inflight_param_registry"
@@ -59,11 +60,18 @@ class Overlap(Mixin):
             for cut in self._cuts
             if cut.param.requires_grad
         ]
+        self._own_holders = self._weight_holders()
+
+    def _weight_holders(self) -> int:
+        return sum(holders.others_with_the_storage(each.weights) for each in self._partitions())
+
+    def _watched(self) -> list[Tensor]:
+        return [cut.param for cut in self._cuts]
 
     def _note_arrival(self, param_id: int, grad: Tensor) -> None:
         if not self._has_a_gradient:
             # DeepSpeed is about to write the buffer that the update reads.
-            attach.wait_for_updates_of([partition.master for partition in self._partitions()])
+            attach.settle([partition.master for partition in self._partitions()])
         self._has_a_gradient = True
         self._arrivals.note(param_id)
 
@@ -83,13 +91,17 @@ class Overlap(Mixin):
 
     @overrides()
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        self.optimizer.synchronize()
+        attach.synchronize(self.optimizer)
         self._has_a_gradient = False
+        # Nothing could make the users of the program's own aliases wait on other threads.
+        has_aliases = self._weight_holders() > self._own_holders
         try:
             return super().step(*args, **kwargs)
         finally:
             # An earlier guard would block DeepSpeed, which renews its views of all weights.
-            attach.GUARD.arm()
+            attach.watch(self.optimizer, self._watched())
+            if has_aliases:
+                attach.synchronize(self.optimizer)
 
     @overrides()
     def destroy(self, *args: Any, **kwargs: Any) -> None:
@@ -109,6 +121,9 @@ class OverlapStage3(Overlap):
         method = _FETCH.target.rpartition(".")[2]
         if all(hasattr(coordinator, name) for name in (_BUCKET, _IN_FLIGHT, method)):
             around(coordinator, method, self._fetch_one_bucket_ahead)
+
+    def _watched(self) -> list[Tensor]:
+        return [cut.param.ds_tensor for cut in self._cuts]  # type: ignore[attr-defined]
 
     def _fetch_one_bucket_ahead(
         self, fetch: Function, module: nn.Module, *args: Any, **kwargs: Any
@@ -132,7 +147,7 @@ class OverlapStage3(Overlap):
     @overrides(STAGE_3)
     def _post_step(self, *args: Any, **kwargs: Any) -> None:
         """`step()` ends with this, which gathers the persistent parameters."""
-        attach.GUARD.arm()
+        attach.watch(self.optimizer, [])
         super()._post_step(*args, **kwargs)
 
 
@@ -144,5 +159,5 @@ class OverlapStage3(Overlap):
     Feature.ZERO3_OVERLAP,
 )
 def _before_a_gather(ensure: Function, init: Any, params: Any, *args: Any, **kwargs: Any) -> None:
-    attach.wait_for_updates_of([param.ds_tensor for param in params])
+    attach.settle([param.ds_tensor for param in params])
     ensure(init, params, *args, **kwargs)

@@ -10,6 +10,7 @@ from hostadam._frameworks import table
 from hostadam._frameworks.deepspeed.mixin import Mixin, overrides
 from hostadam._frameworks.deepspeed.releases import STAGE_3
 from hostadam._frameworks.patching import Function
+from hostadam._optim import attach
 
 _ZEROS_LIKE = table.uses("torch", "zeros_like", "to load ZeRO's moments on the host", Feature.ZERO)
 _FUSED_ADAM = table.uses(
@@ -38,7 +39,7 @@ class ResidentState(Mixin):
         from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as Kind
 
         moving = [k for k in Kind if k != Kind.optim_states and (include is None or k in include)]
-        self.optimizer.synchronize()
+        attach.synchronize(self.optimizer)
         # ZeRO-3 accepts only this class.
         with _FUSED_ADAM.replaced(type(self.optimizer)):
             super().offload_states(moving, *args, **kwargs)
