@@ -3,7 +3,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET default)
 # It has the real driver's name, so a process that has loaded it finds it as libcuda.so.1.
 add_library(simulated_driver SHARED
   calendar.cpp control.cpp driver_execution.cpp driver_memory.cpp driver_virtual_memory.cpp
-  machine.cpp memory.cpp race_detector.cpp stream.cpp timing.cpp)
+  host_clocks.cpp machine.cpp memory.cpp race_detector.cpp stream.cpp timing.cpp)
 set_target_properties(simulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 target_link_libraries(simulated_driver PRIVATE cuda_headers Threads::Threads)
 

@@ -65,7 +65,7 @@ void Machine::start_timing(const SimulationCard& card) {
 Stream* Machine::create_stream(int device, Creator creator) {
   // Reusing a finished stream's index keeps the clocks short, and orders nothing new.
   auto stream = std::ranges::find_if(streams, [&](const Stream& old) {
-    return old.is_destroyed && host[old.index] >= old.tick();
+    return old.is_destroyed && host.of_any_thread()[old.index] >= old.tick();
   });
   if (stream == streams.end()) {
     stream = streams.emplace(stream);
@@ -93,7 +93,7 @@ CUevent Machine::create_event(int device, bool is_drivers) {
 
 CUresult Machine::record(CUevent event, Stream& stream) {
   if (!events.contains(event) || event->device != stream.device) return CUDA_ERROR_INVALID_HANDLE;
-  stream.begin(host);
+  stream.begin(host.on(stream));
   event->recorded = stream.mark();
   event->was_queried = false;
   return CUDA_SUCCESS;
@@ -103,7 +103,7 @@ CUresult Machine::wait_for_event(Stream& stream, CUevent event) {
   if (!events.contains(event)) return CUDA_ERROR_INVALID_HANDLE;
   // The wait takes the event as it is now. A later record does not change it.
   if (event->recorded) {
-    stream.begin(host);
+    stream.begin(host.on(stream));
     stream.follow(*event->recorded);
   }
   return CUDA_SUCCESS;
@@ -113,13 +113,13 @@ CUresult Machine::query(CUevent event) {
   if (!events.contains(event)) return CUDA_ERROR_INVALID_HANDLE;
   if (!event->recorded) return CUDA_SUCCESS;
   const Marker& marker = *event->recorded;
-  if (host[marker.stream->index] < marker.tick()) {
+  if (host.of_any_thread()[marker.stream->index] < marker.tick()) {
     // Work that nobody has waited for is late at the first question, and polling still ends.
     const bool is_late = !std::exchange(event->was_queried, true) && !is_timed();
     if (is_late || marker.time > Clock::now()) return CUDA_ERROR_NOT_READY;
     marker.stream->run_until(marker.tick());
-    host.merge(marker.clock);
   }
+  host.learn(marker);
   return sticky_error;
 }
 
@@ -127,7 +127,7 @@ CUresult Machine::query(CUevent event) {
 CUresult Machine::synchronize(Entry& entry, Marker marker) {
   entry.sleep_until(marker.time);
   marker.stream->run_until(marker.tick());
-  host.merge(marker.clock);
+  host.learn(marker);
   return sticky_error;
 }
 
@@ -140,8 +140,10 @@ void Machine::finish(Entry& entry, int device) {
   // NOLINTNEXTLINE(modernize-loop-convert): another thread may add a stream during a sleep
   for (std::size_t i = 0; i < streams.size(); ++i) {
     Stream& stream = streams[i];
-    if ((device < 0 || stream.device == device) && host[i] < stream.tick()) {
-      synchronize(entry, stream.mark());
+    if ((device < 0 || stream.device == device) && host.of_this_thread()[i] < stream.tick()) {
+      const Marker marker = stream.mark();
+      synchronize(entry, marker);
+      host.of_this_thread().merge(marker.clock);
     }
   }
 }
@@ -189,7 +191,7 @@ std::optional<Range> Machine::release(Ranges& ranges, const void* start, const c
   const auto entry = ranges.extract(start);
   if (!entry) return std::nullopt;
   const std::int64_t before = detector.races + detector.other_races;
-  detector.release(host, start, entry.mapped().size_bytes, name);
+  detector.release(host.of_any_thread(), start, entry.mapped().size_bytes, name);
   if (detector.races + detector.other_races != before) {
     // A queued copy still refers to this memory.
     for (Stream& stream : streams) stream.run_until(stream.tick());
@@ -220,7 +222,7 @@ void Machine::count(const Transfer& transfer) {
 void Machine::copy(const Transfer& transfer, Stream& stream, Clock::duration duration,
                    const char* name) {
   const auto [target, source, size] = transfer;
-  stream.begin(host, duration);
+  stream.begin(host.on(stream), duration);
   if (!is_pageable(target)) detector.access(stream, Use::Write, target, size, name);
   std::byte* to = backing(target);
   const std::byte* from = backing(source);

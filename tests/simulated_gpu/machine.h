@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "control.h"
+#include "host_clocks.h"
 #include "memory.h"
 #include "race_detector.h"
 #include "stream.h"
@@ -114,8 +115,7 @@ struct Machine {
   RaceDetector detector;
   /// In the timed mode, it has an element for each device.
   std::vector<Timing> timings;
-  /// What the host has waited for. All of its threads share this clock.
-  VectorClock host;
+  HostClocks host;
   CUresult sticky_error = CUDA_SUCCESS;
 
   pid_t initialised_by = 0;

@@ -66,7 +66,7 @@ void Timing::enqueue(Entry& entry, Stream& stream, Calendar* calendar, double se
   if (ends.size() >= kQueueEntries) entry.sleep_until(ends[kQueueEntries / 32]);
   ends.erase(ends.begin(), std::ranges::upper_bound(ends, Clock::now()));
 
-  stream.begin(machine().host);
+  stream.begin(machine().host.on(stream));
   const Clock::duration duration = from_seconds(seconds);
   stream.idle_from = calendar != nullptr ? calendar->book(stream.idle_from, duration)
                                          : stream.idle_from + duration;

@@ -2,9 +2,11 @@
 
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "../machine.h"
 #include "operators.h"
@@ -12,6 +14,19 @@
 namespace simulated_gpu {
 
 using at::Tensor;
+
+namespace {
+
+/// The allocator's lock orders the thread that gets a block after the one that freed it.
+void follow_the_allocator() {
+  c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker([](const auto& event) {
+    if (event.action_ != std::remove_cvref_t<decltype(event)>::ALLOC) return;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    simulation_hand_over(reinterpret_cast<const void*>(event.addr_), event.size_);
+  });
+}
+
+}  // namespace
 
 c10::IValue Launch::to_cpu(const c10::IValue& argument, Use use) {
   if (argument.isDevice() && argument.toDevice().is_cuda()) {
@@ -96,9 +111,12 @@ void Launch::run_kernel(const std::vector<Argument>& touched) {
   if (machine().is_timed()) return;
   const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(device().index());
   CUstream handle = current.stream();
+  // The allocator takes no tracker before torch has set CUDA up.
+  static std::once_flag is_following;
+  std::call_once(is_following, follow_the_allocator);
   const Entry entry;
   Stream& stream = *machine().resolve(handle, current.device_index());
-  stream.begin(machine().host);
+  stream.begin(machine().host.on(stream));
   stream.run_until(stream.tick());
   for (const auto& [tensor, alias, use] : touched) {
     machine().detector.access(stream, use, tensor.const_data_ptr(), extent_bytes(tensor), name_);

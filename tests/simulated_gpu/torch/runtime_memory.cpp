@@ -102,7 +102,7 @@ cudaError_t cudaMemsetAsync(void* devPtr, int value, std::size_t count, cudaStre
       m.timing_of(filling).launch(entry, filling, 0, static_cast<double>(count));
       return CUDA_SUCCESS;
     }
-    filling.begin(m.host);
+    filling.begin(m.host.on(filling));
     m.detector.access(filling, Use::Write, devPtr, count, "cudaMemsetAsync");
     filling.defer([=] { fill_device_memory(devPtr, value, count); });
     return CUDA_SUCCESS;

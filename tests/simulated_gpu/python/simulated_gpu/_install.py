@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from simulated_gpu import _collectives, _control, _optimizers
+from simulated_gpu import _collectives, _control, _optimizers, _threads
 
 _CYCLES_PER_SECOND = 2e9
 
@@ -56,4 +56,9 @@ def install() -> None:
     when_imported("bitsandbytes", _optimizers.replace_bitsandbytes)
     when_imported("transformers.utils.import_utils", _hide_triton)
     when_imported("trl.kernels.chunked_logprob", _avoid_mixed_products)
+    # The timed mode looks for no races, and must not be slowed.
+    if _control.CARD is None:
+        _threads.follow_python()
+        when_imported("torch", _threads.follow_autograd)
+        when_imported("hostadam._core", _threads.follow_hostadam)
     atexit.register(_fail_after_a_race)
