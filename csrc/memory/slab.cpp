@@ -117,10 +117,18 @@ std::span<std::byte> map_on_huge_page_boundary(std::size_t size) {
   return {raw + head, size};
 }
 
+/// Whether the calling thread has a memory policy, such as numactl sets. One for a range of
+/// addresses would take precedence over it.
+bool has_memory_policy() {
+  int mode = MPOL_DEFAULT;
+  syscall(SYS_get_mempolicy, &mode, nullptr, 0UL, nullptr, 0UL);
+  return mode != MPOL_DEFAULT;
+}
+
 /// Containers often refuse the call, and first touch then decides.
 void prefer_node(std::span<std::byte> bytes, int node) {
   constexpr int kMostNodes = 1024;
-  if (node < 0 || node >= kMostNodes) return;
+  if (node < 0 || node >= kMostNodes || has_memory_policy()) return;
   std::array<std::uint64_t, kMostNodes / 64> mask{};
   mask.at(node / 64) = std::uint64_t{1} << (node % 64);
   syscall(SYS_mbind, bytes.data(), bytes.size(), MPOL_PREFERRED, mask.data(), kMostNodes + 1, 0);

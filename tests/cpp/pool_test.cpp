@@ -1,13 +1,16 @@
 #include "hostadam/pool.h"
 
 #include <gtest/gtest.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstdint>
+#include <thread>
 
 #include "hostadam/errors.h"
 #include "memory/slab.h"
@@ -122,6 +125,27 @@ TEST(Pool, AForkedChildMayDropItsBlocksAndAllocateItsOwn) {
   });
   EXPECT_TRUE(WIFEXITED(status) && WEXITSTATUS(status) == 9) << status;
   EXPECT_EQ(blocks[0].bytes()[0], std::byte{7});
+}
+
+/// The policy of a slab that asks for node 0, on a thread that has `mode`. It is -1 without NUMA.
+int slabs_policy_under(int mode) {
+  int found = -1;
+  std::thread([&] {
+    const unsigned long first_node = mode == MPOL_DEFAULT ? 0 : 1;
+    if (syscall(SYS_set_mempolicy, mode, &first_node, 2UL) != 0) return;
+    const Slab slab(kMiB, 0);
+    syscall(SYS_get_mempolicy, &found, nullptr, 0UL, slab.bytes().data(), MPOL_F_ADDR);
+  }).join();
+  return found;
+}
+
+TEST(Pool, APolicyOfTheUsersWinsOverThePreferredNode) {
+  const int usual = slabs_policy_under(MPOL_DEFAULT);
+  if (usual < 0) GTEST_SKIP() << "needs NUMA policies";
+  EXPECT_EQ(usual, MPOL_PREFERRED);
+  // A range with no policy of its own follows the thread's.
+  EXPECT_EQ(slabs_policy_under(MPOL_INTERLEAVE), MPOL_DEFAULT);
+  EXPECT_EQ(slabs_policy_under(MPOL_BIND), MPOL_DEFAULT);
 }
 
 }  // namespace
