@@ -5,6 +5,7 @@ import re
 import resource
 from typing import NamedTuple
 
+from hostadam import _core
 from hostadam._host import cores, system
 
 GIB = 1 << 30
@@ -57,11 +58,22 @@ def rooms() -> list[Room]:
     return found
 
 
-def _pooled_bytes(pid: int) -> int:
-    """A process's resident state. Its slabs are the anonymous mappings that fork leaves out."""
+def _anonymous_mappings(pid: int) -> list[tuple[int, bool]]:
+    """The anonymous bytes of each of a process's mappings, and whether fork leaves it out."""
     pattern = r"^Anonymous:\s+(\d+) kB$(?:\n(?!VmFlags).*)*\nVmFlags:(.*)$"
     mappings = re.findall(pattern, system.read(f"/proc/{pid}/smaps"), re.MULTILINE)
-    return sum(int(size) << 10 for size, flags in mappings if "dc" in flags.split())
+    return [(int(size) << 10, "dc" in flags.split()) for size, flags in mappings]
+
+
+def _pooled_bytes(pid: int) -> int:
+    """A process's resident state. Its slabs are the anonymous mappings that fork leaves out."""
+    return sum(size for size, is_left_out in _anonymous_mappings(pid) if is_left_out)
+
+
+def _are_slabs_marked() -> bool:
+    """gVisor does not show which mappings fork leaves out."""
+    _slab = _core.allocate_blocks([1])
+    return any(is_left_out for _, is_left_out in _anonymous_mappings(os.getpid()))
 
 
 def _other_ranks() -> list[int]:
@@ -70,6 +82,15 @@ def _other_ranks() -> list[int]:
     pids = [int(folder.name) for folder in (system.ROOT / "proc").glob("[0-9]*")]
     related = [p for p in pids if system.fields(f"/proc/{p}/status").get("PPid") in (me, parent)]
     return [pid for pid in (*related, parent) if pid != me]
+
+
+def _lead_of_the_others(count: int) -> int:
+    """How many more bytes of state `count` other ranks hold than if each held this one's."""
+    if _are_slabs_marked():
+        return sum(map(_pooled_bytes, _other_ranks())) - count * _pooled_bytes(os.getpid())
+    # Any of their memory may be state, and a job that fits must not be refused.
+    totals = [sum(size for size, _ in _anonymous_mappings(pid)) for pid in _other_ranks()]
+    return sum(sorted(totals)[-count:])
 
 
 def check(
@@ -89,9 +110,7 @@ def check(
 
     # Each rank is taken to end up as large as this one. The others are read after the free memory,
     # so that a page which one of them touches in between is never counted twice.
-    ahead = 0
-    if ranks > 1:
-        ahead = sum(map(_pooled_bytes, _other_ranks())) - (ranks - 1) * _pooled_bytes(os.getpid())
+    ahead = _lead_of_the_others(ranks - 1) if ranks > 1 else 0
 
     def demand(nbytes: int, room: Room) -> int:
         return max(nbytes, nbytes * ranks - ahead) if room.is_shared else nbytes

@@ -79,6 +79,7 @@ def test_what_other_ranks_hold_is_not_counted_twice(machine, monkeypatch):
     machine.rank(0, 4)
     slab = f"Anonymous: {400 * 1024} kB\nSwap: 0 kB\nVmFlags: rd wr dc hg"
     heap = f"Anonymous: {900 * 1024} kB\nVmFlags: rd wr"
+    machine.write({"smaps": "Anonymous: 0 kB\nVmFlags: rd wr dc"}, f"proc/{os.getpid()}")
     for pid, parent in ((1000001, os.getppid()), (1000002, 1000009)):
         machine.write({"status": f"PPid:\t{parent}", "smaps": f"{heap}\n{slab}"}, f"proc/{pid}")
     with pytest.raises(MemoryError, match=f"needs {1200 * MIB} more bytes"):
@@ -88,6 +89,18 @@ def test_what_other_ranks_hold_is_not_counted_twice(machine, monkeypatch):
 
     monkeypatch.setenv("HOSTADAM_MEMORY_CHECK", "0")
     host_memory.check(9000 * MIB, {})
+
+
+def test_a_late_rank_is_not_refused_where_the_kernel_does_not_mark_slabs(machine):
+    """These are gVisor's flags. Of the two other processes, only one can be a rank."""
+    machine.rank(1, 2)
+    for pid, mib in ((os.getpid(), 900), (1000001, 450), (1000002, 100)):
+        smaps = f"Anonymous: {mib * 1024} kB\nVmFlags: rd wr mr mw me ac"
+        machine.write({"status": f"PPid:\t{os.getppid()}", "smaps": smaps}, f"proc/{pid}")
+    machine.write({"proc/meminfo": f"MemAvailable: {600 * 1024} kB"})
+    host_memory.check(400 * MIB, {})
+    with pytest.raises(MemoryError, match=f"needs {650 * MIB} more bytes"):
+        host_memory.check(550 * MIB, {})
 
 
 def test_a_real_ranks_state_is_found():
@@ -103,6 +116,7 @@ def test_a_real_ranks_state_is_found():
     with subprocess.Popen([sys.executable, "-c", code], **pipes) as rank:
         rank.stdout.readline()
         assert rank.pid in host_memory._other_ranks()
+        assert host_memory._are_slabs_marked()
         assert host_memory._pooled_bytes(rank.pid) == pytest.approx(80 * MIB, rel=0.01)
         rank.communicate(b"\n")
 
