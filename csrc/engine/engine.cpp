@@ -43,7 +43,7 @@ struct Engine::Parts {
         smaller_team(config.background_threads, config.cpus),
         background_team(config.background_threads == 0 ? team : smaller_team),
         pipeline(kernel, config),
-        queue(std::bind_front(&Parts::run, this, std::ref(background_team)), config.on_progress) {}
+        queue(std::bind_front(&Parts::run_in_the_background, this), config.on_progress) {}
 
   StepSeconds run(ThreadTeam& threads, std::span<const Job> jobs, const OnFinished& listener) {
     const auto finish = [&](const Job& job) {
@@ -74,6 +74,13 @@ struct Engine::Parts {
                         error.what());
     }
     return seconds;
+  }
+
+  StepSeconds run_in_the_background(std::span<const Job> jobs, const OnFinished& listener) {
+    // The thread has inherited its starter's CPUs, which may be just the core that launches the
+    // GPU's work.
+    background_team.bind_this_thread();
+    return run(background_team, jobs, listener);
   }
 
   void run_in_place(ThreadTeam& threads, const WorkList& list, const OnFinished& on_finished) {

@@ -1,6 +1,5 @@
 #include "host/thread_team.h"
 
-#include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/task_scheduler_observer.h>
 #include <sched.h>
 #include <sys/syscall.h>
@@ -28,13 +27,27 @@ bool tbb_is_usable() {
 /// glibc has gettid() only from 2.30, and wheels are built for 2.28.
 pid_t thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
 
+using Mask = std::array<cpu_set_t, 8>;  // The 8,192 CPUs that Linux supports.
+
+Mask mask_of(const std::vector<int>& cpus) {
+  Mask mask{};
+  for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(Mask), mask.data());
+  return mask;
+}
+
+int cpus_of_the_main_thread() {
+  Mask mask{};
+  sched_getaffinity(getpid(), sizeof(Mask), mask.data());
+  return CPU_COUNT_S(sizeof(Mask), mask.data());
+}
+
 }  // namespace
 
 /// Workers belong to the whole process, so each gets its own affinity back as it leaves.
 class ThreadTeam::Binder : public tbb::task_scheduler_observer {
  public:
-  Binder(tbb::task_arena& arena, const std::vector<int>& cpus) : task_scheduler_observer(arena) {
-    for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(Mask), ours_.data());
+  Binder(tbb::task_arena& arena, const std::vector<int>& cpus)
+      : task_scheduler_observer(arena), ours_(mask_of(cpus)) {
     observe(true);
   }
   Binder(const Binder&) = delete;
@@ -65,9 +78,7 @@ class ThreadTeam::Binder : public tbb::task_scheduler_observer {
   }
 
  private:
-  using Mask = std::array<cpu_set_t, 8>;  // The 8,192 CPUs that Linux supports.
-
-  Mask ours_{};
+  Mask ours_;
   std::mutex mutex_;
   std::map<pid_t, Mask> bound_;
 };
@@ -77,10 +88,20 @@ ThreadTeam::ThreadTeam(int most_threads, std::vector<int> cpus)
   if (most_threads < 0) {
     throw std::invalid_argument("num_threads is " + std::to_string(most_threads));
   }
+  const auto count = static_cast<int>(cpus_.size());
+  if (most_threads_ == 1 || count <= cpus_of_the_main_thread() || !tbb_is_usable()) return;
+  if (most_threads_ == 0 || most_threads_ > count) most_threads_ = count;
+  // oneTBB's default limit is the number of the main thread's CPUs, which OpenMP may have cut to
+  // one. The lowest control counts, so one for the whole machine leaves the program's in force.
+  const long machine_cpus = std::max(sysconf(_SC_NPROCESSORS_CONF), 1L);
+  raised_limit_ = std::make_unique<tbb::global_control>(
+      tbb::global_control::max_allowed_parallelism, static_cast<std::size_t>(machine_cpus));
 }
 
 ThreadTeam::~ThreadTeam() {
-  if (arena_ && !tbb_is_usable()) std::ignore = std::pair(arena_.release(), binder_.release());
+  if ((arena_ || raised_limit_) && !tbb_is_usable()) {
+    std::ignore = std::tuple(arena_.release(), binder_.release(), raised_limit_.release());
+  }
 }
 
 int ThreadTeam::size() const {
@@ -88,6 +109,10 @@ int ThreadTeam::size() const {
   const auto limit = static_cast<int>(
       tbb::global_control::active_value(tbb::global_control::max_allowed_parallelism));
   return most_threads_ == 0 ? limit : std::min(most_threads_, limit);
+}
+
+void ThreadTeam::bind_this_thread() const {
+  if (!cpus_.empty()) sched_setaffinity(0, sizeof(Mask), mask_of(cpus_).data());
 }
 
 tbb::task_arena* ThreadTeam::started_arena() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <oneapi/tbb/blocked_range.h>
+#include <oneapi/tbb/global_control.h>
 #include <oneapi/tbb/parallel_for.h>
 #include <oneapi/tbb/parallel_invoke.h>
 #include <oneapi/tbb/task_arena.h>
@@ -19,13 +20,16 @@ namespace hostadam {
 class ThreadTeam {
  public:
   /// 0 asks for every CPU that the process may run on. No thread starts before the first work.
-  /// Workers keep to `cpus`, if there are any, while they work for this team.
+  /// Workers keep to `cpus`, if there are any, while they work for this team. These may be more
+  /// than the main thread may run on.
   ThreadTeam(int most_threads, std::vector<int> cpus);
   ThreadTeam(const ThreadTeam&) = delete;
   ThreadTeam& operator=(const ThreadTeam&) = delete;
   ~ThreadTeam();
 
   [[nodiscard]] int size() const;
+  /// Keeps the calling thread to the team's CPUs for good. It is for threads of hostadam's own.
+  void bind_this_thread() const;
 
   /// Calls `body(first, last)` on disjoint ranges that cover [0, count).
   template <class Body>
@@ -65,6 +69,7 @@ class ThreadTeam {
 
   int most_threads_;
   std::vector<int> cpus_;
+  std::unique_ptr<tbb::global_control> raised_limit_;
   std::mutex starting_;
   std::unique_ptr<tbb::task_arena> arena_;
   std::unique_ptr<Binder> binder_;

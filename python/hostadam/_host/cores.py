@@ -1,5 +1,6 @@
 """Which cores, how many threads and which NUMA node a rank takes."""
 
+import ctypes
 import math
 import os
 from typing import NamedTuple
@@ -68,9 +69,34 @@ def _by_core(cpus: set[int]) -> list[int]:
     return sorted(cpus, key=core)
 
 
+def _openmp_places() -> list[set[int]]:
+    """The sets of CPUs among which torch's OpenMP binds its threads. By default there are none."""
+    process = ctypes.CDLL(None)
+    if not hasattr(process, "omp_get_num_places"):
+        return []
+    places = []
+    for place in range(process.omp_get_num_places()):
+        cpus = (ctypes.c_int * process.omp_get_place_num_procs(place))()
+        process.omp_get_place_proc_ids(place, cpus)
+        places.append(set(cpus))
+    return places
+
+
+def behind_openmps_binding() -> list[int]:
+    """The CPUs of all of OpenMP's places, if it has bound this thread to the first of them.
+
+    It does so as torch loads, under OMP_PROC_BIND, OMP_PLACES or GOMP_CPU_AFFINITY. New threads
+    inherit that binding, unless they are given these CPUs.
+    """
+    places = _openmp_places()
+    is_bound = places[:1] == [os.sched_getaffinity(0)]
+    return sorted(set().union(*places)) if is_bound else []
+
+
 def share() -> Share:
     """OMP_NUM_THREADS plays no part: launchers set it to 1 whatever the machine."""
-    usable = os.sched_getaffinity(0)
+    widened = behind_openmps_binding()
+    usable = set(widened) or os.sched_getaffinity(0)
     gpus, current = gpu_nodes()
     ranks, rank = system.local_ranks(len(gpus))
     nodes = node_cpus()
@@ -80,7 +106,7 @@ def share() -> Share:
         node, near = -1, usable
 
     if len(usable) * ranks <= _job_cpus() and (ranks > 1 or node < 0):
-        threads, cpus = len(usable), []  # The launcher has bound this rank, or it is alone.
+        threads, cpus = len(usable), widened  # The launcher has bound this rank, or it is alone.
     elif node >= 0 and len(gpus) < ranks:
         # Each rank sees only its own GPU, so which others share the node is not known.
         threads, cpus = len(near) // math.ceil(ranks / len(nodes)), sorted(near)

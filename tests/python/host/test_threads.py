@@ -1,5 +1,6 @@
 """Which cores and which NUMA node a rank takes, and what a step reports."""
 
+import os
 import time
 
 import pytest
@@ -57,6 +58,41 @@ def test_cores_bound_per_rank_are_not_divided_again_but_a_jobs_are(machine):
     assert shares(machine, 4)[0].threads == 8
     machine.write({"cpuset.cpus.effective": "0-7"}, "cg/job")
     assert shares(machine, 4)[0].threads == 2
+
+
+def test_ranks_divide_openmps_places_unless_the_program_has_bound_them(machine, monkeypatch):
+    monkeypatch.setattr(cores, "_openmp_places", lambda: [{n, n + 1} for n in range(0, 8, 2)])
+    machine.cpus(8, usable=[0, 1])
+    assert shares(machine, 1) == [(8, list(range(8)), -1)]
+    assert shares(machine, 2) == [(4, [0, 1, 2, 3], -1), (4, [4, 5, 6, 7], -1)]
+    machine.cpus(8, usable=[4, 5, 6])
+    assert shares(machine, 1) == [(3, [], -1)]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_the_update_is_not_kept_to_the_core_to_which_openmp_binds_the_main_thread():
+    code = """
+        import os, sys
+        os.sched_setaffinity(0, two := set(sorted(os.sched_getaffinity(0))[:2]))
+        import torch, hostadam
+
+        def threads():
+            return set(map(int, os.listdir("/proc/self/task")))
+
+        (first,) = os.sched_getaffinity(0)
+        param = torch.ones(1 << 22, requires_grad=True)
+        param.sum().backward()
+        assert hostadam.AdamW([param], num_threads=64).stats()["threads"] == 2
+        optimizer, before = hostadam.AdamW([param], overlap=True), threads()
+        optimizer.step()
+        optimizer.synchronize()
+        assert optimizer.stats()["threads"] == 2
+        # They are oneTBB's worker, which is bound only while it works, and the background thread.
+        new = threads() - before
+        assert len(new) == 2 and two in map(os.sched_getaffinity, new), new
+        assert os.sched_getaffinity(0) == {first}
+    """
+    run_python(code, OMP_PROC_BIND="true", OMP_PLACES="threads", OMP_NUM_THREADS="1")
 
 
 def test_each_rank_gets_its_own_cores_near_its_gpu(machine):
