@@ -10,29 +10,32 @@ import signal
 import sys
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from hostadam import _config, _options
 from hostadam._frameworks import notice, switch
+from hostadam._host import system
 
-# DeepSpeed's launcher passes the variables that begin with PYTHON to the other machines, so they
-# get the options wherever they get PYTHONPATH.
+# DeepSpeed's launcher passes the variables that begin with PYTHON to the other machines. It does
+# not escape quotes or commas, so the value has none. hostadam_run.pth looks for this name too.
 _OPTIONS_VARIABLE = "PYTHON_HOSTADAM_OPTIONS"
 
 
 def enable_in_this_process() -> None:
     """Each of the command's Python processes calls this once it has imported torch."""
-    switch.enable(**json.loads(os.environ.get(_OPTIONS_VARIABLE, "{}")))
+    switch.enable(**json.loads(unquote(os.environ.get(_OPTIONS_VARIABLE, "{}"))))
 
 
 def run(command: list[str], given: dict[str, Any]) -> None:
     """Becomes the command, so that its signals and exit status are its own."""
     path = [str(Path(__file__).parents[1] / "_startup"), os.environ.get("PYTHONPATH")]
     notice.begin_a_command()
-    os.environ[_OPTIONS_VARIABLE] = json.dumps(given)
+    os.environ[_OPTIONS_VARIABLE] = quote(json.dumps(given), safe="")
     os.environ["PYTHONPATH"] = ":".join(filter(None, path))
     # Python ignores these two, and a program inherits that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+    os.sched_setaffinity(0, system.CPUS_AT_IMPORT)
     try:
         os.execvp(command[0], command)
     except OSError as error:

@@ -11,10 +11,12 @@ import os
 import sys
 
 # The first holds the command's process id, and the second that of the process which listens.
-COMMAND, _LISTENER = "HOSTADAM_RUN_COMMAND", "HOSTADAM_RUN_LISTENER"
+# DeepSpeed's launcher may reach even its own machine by ssh, and passes on what begins with PYTHON.
+COMMAND, _LISTENER = "HOSTADAM_RUN_COMMAND", "PYTHON_HOSTADAM_LISTENER"
+# It names no cause, since the listener cannot see how the other processes started or ended.
 _TEXT = (
     "hostadam run: Python has ended, and no optimizer was taken over in it or in the processes "
-    "that it started. Either they built none, or a line above says why it was left alone."
+    "that it started on this machine."
 )
 
 

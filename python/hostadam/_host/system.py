@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
+# The package imports this module before torch, whose OpenMP may bind the thread to one core.
+CPUS_AT_IMPORT = os.sched_getaffinity(0)
 
 
 def read(path: str | Path) -> str:

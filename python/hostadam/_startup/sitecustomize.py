@@ -1,4 +1,7 @@
-"""`hostadam run` puts this folder on PYTHONPATH, so that every Python process starts here.
+"""Every Python process of `hostadam run` starts here.
+
+The command puts this folder on PYTHONPATH. In an environment that has hostadam, hostadam_run.pth
+puts it on the path too, since a script may have replaced that variable.
 
 hostadam is imported only once the process has imported torch, which many helpers never do.
 """
@@ -34,8 +37,10 @@ def _load(name: str) -> ModuleType:
 
 
 def _run_the_environments_sitecustomize() -> None:
-    """This file hides that one."""
-    others = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    """This file hides that one. The path may also have its copy from another environment."""
+    others = [
+        entry for entry in sys.path if not os.path.abspath(entry).endswith("/hostadam/_startup")
+    ]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None and spec.loader is not None:
         from importlib.util import module_from_spec

@@ -73,6 +73,37 @@ def test_flags_reach_the_optimizers_of_every_process(tmp_path):
     assert NOTICE not in result.stderr
 
 
+def test_a_script_may_set_pythonpath(tmp_path):
+    """The environment's own sitecustomize still runs, once. `-E` ignores the command."""
+    (tmp_path / "sitecustomize.py").write_text("print('theirs')")
+    report = "import sys; print(any('hostadam/_startup' in entry for entry in sys.path))"
+    job = "import torch; print(hasattr(torch.optim.Adam([torch.ones(1)]), 'updated_elements'))"
+    script = 'export PYTHONPATH="$1"; "$0" -c "$2"; "$0" -E -c "$3"'
+    result = run("sh", "-c", script, sys.executable, tmp_path, job, report)
+    assert result.stdout.split() == ["theirs", "True", "False"], result.stderr
+    assert subprocess.check_output([sys.executable, "-c", report], text=True) == "False\n"
+
+
+def test_the_options_survive_deepspeeds_way_to_another_machine():
+    """It exports the variables that begin with PYTHON, in double quotes that it does not escape."""
+    flags = ["--state-dtype", "int8", "--max-grad-norm", "2"]
+    lines = run("env", flags=flags).stdout.splitlines()
+    pairs = [line.split("=", 1) for line in lines if line.startswith("PYTHON")]
+    exports = "".join(f'export {name}="{value}"; ' for name, value in pairs)
+    job = "import torch; torch.optim.Adam([torch.ones(1)])"
+    command = ["sh", "-c", f'{exports}"$0" -c "$1"', sys.executable, job]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "(state_dtype=int8, max_grad_norm=2.0)" in result.stderr
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_the_command_has_the_cpus_that_it_was_given_whatever_openmp_binds():
+    cpus = sorted(os.sched_getaffinity(0))
+    job = "import os; print(sorted(os.sched_getaffinity(0)))"
+    result = run(sys.executable, "-c", job, OMP_PROC_BIND="true", OMP_PLACES=f"{{{cpus[0]}}}")
+    assert result.stdout == f"{cpus}\n"
+
+
 SPAWNS = "import subprocess, sys, torch; subprocess.run([sys.executable, '-c', sys.argv[1]])"
 BUILDS = "import torch; torch.optim.Adam([torch.ones(1)])"
 

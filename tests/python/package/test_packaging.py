@@ -27,6 +27,7 @@ def test_an_isolated_build_runs_with_an_empty_path(tmp_path):
     assert list(site.glob("hostadam/lib/tbb-licence/*"))
     names = {path.name for path in site.rglob("*")}
     assert names >= {"py.typed", "_core.pyi", "LICENSE", "NOTICE", "xsimd.txt", "pybind11.txt"}
+    assert (site / "hostadam_run.pth").is_file()
     # The licence of Intel's binary forbids changing it.
     (tbb,) = site.rglob("libtbb*")
     assert tbb.read_bytes() == zipfile.ZipFile(built).read("hostadam/lib/libtbb.so.12")
