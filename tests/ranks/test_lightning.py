@@ -158,7 +158,8 @@ def test_the_command_line_takes_a_class_path(monkeypatch):
     losses, ours = run("hostadam.AdamW", max_grad_norm=0.5, grad_norm_group="replicated")
     _, reduced = run("hostadam.AdamW", state_dtype="bfloat16")
     assert toys.moments(reduced)[0].dtype == torch.bfloat16
-    stock_losses, stock = run("torch.optim.AdamW", {"gradient_clip_val": 0.5})
+    stock_losses, stock = run("AdamW", {"gradient_clip_val": 0.5})
+    assert type(stock) is torch.optim.AdamW
     assert ours.updated_elements == 3 * PARAMETERS
     assert_near(losses, stock_losses)
     assert_near(toys.moments(ours), toys.moments(stock))

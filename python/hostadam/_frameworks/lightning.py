@@ -1,7 +1,8 @@
-"""Lightning's resume, under both names of the package."""
+"""Lightning's resume, under both names of the package, and the class names of its command line."""
 
 from typing import Any
 
+from hostadam._features import Feature
 from hostadam._frameworks import table
 from hostadam._frameworks.patching import Function
 from hostadam._optim import attach
@@ -16,6 +17,19 @@ def release_as_it_is_copied(load: Function, *args: Any, **kwargs: Any) -> Any:
     """Only hostadam's `load_state_dict` takes notice of this."""
     with attach.private_dicts():
         return load(*args, **kwargs)
+
+
+@table.wraps(
+    "jsonargparse._typehints",
+    "get_all_subclass_paths",
+    "to keep the meaning of a short class name such as AdamW",
+    Feature.NAMES,
+)
+def leave_short_names_to_others(find: Function, *args: Any, **kwargs: Any) -> list[str]:
+    """jsonargparse refuses a short name that two of these paths end with. It imports full ones."""
+    paths = find(*args, **kwargs)
+    theirs = {path.rpartition(".")[2] for path in paths if not path.startswith("hostadam.")}
+    return [path for path in paths if path.removeprefix("hostadam.") not in theirs]
 
 
 for _fabric, _trainer in (
