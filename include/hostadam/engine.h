@@ -89,7 +89,8 @@ struct EngineConfig {
   /// The size of each slot of the pinned ring that CUDA tensors pass through. Engines that agree on
   /// this and on `numa_node` share one ring.
   std::size_t slot_bytes = std::size_t{16} << 20;
-  /// The CPUs that worker threads keep to; empty means any. A refusal is ignored.
+  /// The CPUs that workers and the background thread keep to; empty means any. A refusal is
+  /// ignored.
   std::vector<int> cpus{};  // NOLINT(readability-redundant-member-init): may be left out
   /// Where the ring goes, if not negative.
   int numa_node = -1;

@@ -30,8 +30,8 @@ class Block {
 };
 
 /// Packs one block per size, each on a cache line of its own, into slabs of just the size needed.
-/// Pages come from `numa_node`, if one is given, while it has any. No page is touched. Throws
-/// OutOfMemory.
+/// Pages come from `numa_node`, if one is given, while it has any, unless the calling thread has a
+/// memory policy. No page is touched. Throws OutOfMemory.
 std::vector<Block> allocate_blocks(std::span<const std::size_t> sizes_bytes, int numa_node = -1);
 
 /// Lets the next child that the calling thread forks inherit the slabs of these blocks. Until that

@@ -1,5 +1,9 @@
 """Adam and AdamW for PyTorch with the optimizer state in host RAM."""
 
+# This notes the process's CPUs, which importing torch may change.
+from hostadam._host import system as _system  # noqa: F401
+
+# isort: split
 from hostadam import deepspeed
 from hostadam._frameworks.overlap_switch import overlap
 from hostadam._frameworks.switch import disable, enable

@@ -35,7 +35,7 @@ class Workers:
     def _engine_and_store(self) -> tuple[_core.Engine, Store]:
         share = cores.share()
         threads = self._limit or share.threads
-        cpus = share.cpus if threads <= len(share.cpus) else []
+        cpus = share.cpus if threads <= len(share.cpus) else cores.behind_openmps_binding()
         # Background work leaves a core to the thread that launches the GPU's work.
         fewer = share.threads - 1 if threads >= share.threads >= _FEWEST_CORES_TO_SPARE_ONE else 0
         engine = _core.Engine(threads, cpus, share.numa_node, fewer)

@@ -149,6 +149,11 @@ def test_a_thread_that_has_waited_may_read_the_weight(simulator, update, wait):
     assert simulator.take_race() is None
 
 
+def test_a_weight_that_one_thread_has_waited_for_is_free_for_all(simulator, update):
+    through_a_flag(update.wait, update.read)
+    assert simulator.take_race() is None
+
+
 def test_autograds_thread_has_not_waited_for_the_update_either(simulator, update):
     in_a_backward(update.read)
     assert simulator.take_race() is not None

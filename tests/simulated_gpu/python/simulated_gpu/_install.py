@@ -61,4 +61,5 @@ def install() -> None:
         _threads.follow_python()
         when_imported("torch", _threads.follow_autograd)
         when_imported("hostadam._core", _threads.follow_hostadam)
+        when_imported("hostadam._weights.pending", _threads.follow_pending_tensors)
     atexit.register(_fail_after_a_race)

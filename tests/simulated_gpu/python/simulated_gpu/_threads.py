@@ -21,6 +21,7 @@ _new_clocks = itertools.count(3)
 _driver = ctypes.PyDLL(str(_control.DRIVER))
 _driver.simulation_use_clock.argtypes = [ctypes.c_uint64]
 _driver.simulation_merge_clock.argtypes = [ctypes.c_uint64] * 2
+_driver.simulation_hand_over.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 # Each of these returns only once the engine has finished the work that it was asked about.
 _WAITS_OF_THE_MODULE = ("await_tensors", "await_every_update", "await_everything")
@@ -119,3 +120,15 @@ def follow_hostadam(core: ModuleType) -> None:
         for name in names:
             _wrap(getattr(core, kind), name, after=_inherit_from_the_engine)
     _wrap(core, "is_any_updating", after=_inherit_from_the_engine, if_it_returns=False)
+
+
+def follow_pending_tensors(pending: ModuleType) -> None:
+    """A tensor's class tells every thread whether it must wait, so its release counts for all."""
+
+    def hand_over(tensor: Any) -> None:
+        _inherit_from_the_engine()
+        if type(tensor) in pending._originals and tensor.is_cuda:
+            storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
+            _driver.simulation_hand_over(storage.data_ptr(), storage.nbytes())
+
+    _wrap(pending, "_release", before=hand_over)
