@@ -45,6 +45,10 @@ const at::Tensor* array_for(Use use, const ParamState& state) {
   return nullptr;
 }
 
+Precision precision_for(const at::Tensor& weight, Precision chosen) {
+  return hostadam::precision_for(static_cast<std::size_t>(weight.numel()), chosen);
+}
+
 Arrays arrays_for(const at::Tensor& weight, Precision precision, bool amsgrad) {
   return arrays_of({.weight_dtype = dtype_of(weight).value_or(DType::Float32),
                     .state_dtype = precision.state_dtype,
@@ -181,8 +185,9 @@ std::optional<DType> dtype_of(const at::Tensor& tensor) {
 }
 
 bool bind_state(Spans& spans, const ParamState& state, const at::Tensor& weight, bool amsgrad) {
-  return bind_all(spans, arrays_for(weight, {spans.state_dtype, spans.weight_bits}, amsgrad), state,
-                  weight);
+  const Precision precision = precision_for(weight, {spans.state_dtype, spans.weight_bits});
+  spans.state_dtype = precision.state_dtype;
+  return bind_all(spans, arrays_for(weight, precision, amsgrad), state, weight);
 }
 
 std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, Precision precision,
@@ -195,7 +200,8 @@ std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, Precision
         "hostadam: ", one.name, " is fp16 and needs its whole master, so weight_bits must be 32");
     if (one.source != nullptr) check_source(one);
     const bool had_max = one.source != nullptr && array_for(Use::Amsgrad, *one.source) != nullptr;
-    arrays.push_back(arrays_for(one.weight, precision, one.amsgrad || had_max));
+    arrays.push_back(
+        arrays_for(one.weight, precision_for(one.weight, precision), one.amsgrad || had_max));
     for (const Array& array : arrays.back()) {
       const auto count = c10::multiply_integers(Layout(*array.field, one.weight).sizes);
       sizes_bytes.push_back(static_cast<std::size_t>(count) * c10::elementSize(array.dtype));
@@ -221,7 +227,8 @@ std::vector<ParamState> make_states(const std::vector<Wanted>& wanted, Precision
     }
     if (wanted[i].source == nullptr) continue;
     states[i].step = wanted[i].source->step;
-    fill(states[i], precision.state_dtype, *wanted[i].source, wanted[i].weight);
+    const at::Tensor& weight = wanted[i].weight;
+    fill(states[i], precision_for(weight, precision).state_dtype, *wanted[i].source, weight);
   }
   return states;
 }

@@ -25,7 +25,8 @@ struct Wanted {
   std::string name;
 };
 
-/// Points `spans` at the state's arrays. False unless all are there, in the form for `weight`.
+/// Gives `spans` the precision for `weight`, and points it at the state's arrays. False unless all
+/// are there, in the form for `weight`.
 bool bind_state(Spans& spans, const ParamState& state, const at::Tensor& weight, bool amsgrad);
 
 /// New pooled states, converted from their sources. Throws c10::Error or OutOfMemory.

@@ -84,7 +84,8 @@ std::vector<Dimension> Batch::strided_layout(py::handle weight, py::handle grad)
   return layout;
 }
 
-bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, Precision precision) {
+bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, Precision precision,
+                 bool is_whole) {
   GradientBuffer* buffer = nullptr;
   auto g = reader_.read(entry.grad);
   if (!g && py::isinstance<GradientBuffer>(entry.grad)) {
@@ -116,6 +117,7 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, Preci
     update.offloaded = {.data = g->data(), .dtype = *grad_dtype};
     spans.grad = nullptr;
   }
+  if (is_whole) precision = precision_for(spans.count, precision);
   if (!entry.arrays.bind(reader_, spans, amsgrad, precision, *g)) return false;
 
   Counter counter;
@@ -138,7 +140,7 @@ bool Batch::read(const Entry& entry, const Options& options, bool amsgrad, Preci
 
 std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& grads,
                                     const py::list& states, const Options& options, bool amsgrad,
-                                    Precision precision) {
+                                    Precision precision, bool are_whole) {
   const std::size_t count = weights.size();
   const std::size_t first = entries_.size();
   if (first == 0) {
@@ -150,7 +152,7 @@ std::vector<std::size_t> Batch::add(const py::list& weights, const py::list& gra
   std::vector<std::size_t> left_out;
   for (std::size_t i = 0; i < count; ++i) {
     if (i + kAhead < count) entries_[first + i + kAhead].prefetch();
-    if (!read(entries_[first + i], options, amsgrad, precision)) {
+    if (!read(entries_[first + i], options, amsgrad, precision, are_whole)) {
       left_out.push_back(i);
     } else if (!left_out.empty()) {
       entries_[first + i - left_out.size()] = std::move(entries_[first + i]);

@@ -33,10 +33,11 @@ class Batch {
 
   /// Takes parallel lists, with torch's per-parameter dictionaries as `states`. Returns the
   /// positions left out because the engine cannot take them as they are. A gradient may be a
-  /// GradientBuffer.
+  /// GradientBuffer. If the weights `are_whole`, each gets the precision for its size. Otherwise
+  /// the caller has chosen it, since the size of a shard says nothing.
   std::vector<std::size_t> add(const pybind11::list& weights, const pybind11::list& grads,
                                const pybind11::list& states, const Options& options, bool amsgrad,
-                               Precision precision);
+                               Precision precision, bool are_whole);
   /// Whether `weight` is non-contiguous, and add() would take it as it is beside this gradient.
   bool takes_as_strided(pybind11::handle weight, pybind11::handle grad) {
     return !strided_layout(weight, grad).empty();
@@ -81,7 +82,8 @@ class Batch {
   std::vector<TensorUpdate> cut(const std::vector<Segment>& segments, bool clear_grad);
   /// Empty unless takes_as_strided().
   std::vector<Dimension> strided_layout(pybind11::handle weight, pybind11::handle grad);
-  bool read(const Entry& entry, const Options& options, bool amsgrad, Precision precision);
+  bool read(const Entry& entry, const Options& options, bool amsgrad, Precision precision,
+            bool is_whole);
 
   bool takes_strided_;
   TensorReader reader_;

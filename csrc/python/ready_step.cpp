@@ -140,7 +140,7 @@ std::unique_ptr<Batch> ready_batch(py::handle groups, py::handle state,
     const auto [params, grads] = with_gradients(py::reinterpret_borrow<py::iterable>(all));
     const auto states = states_in_order(params, state.ptr(), position);
     const auto& [options, amsgrad, precision] = *settings;
-    if (!states || !batch->add(params, grads, *states, options, amsgrad, precision).empty()) {
+    if (!states || !batch->add(params, grads, *states, options, amsgrad, precision, true).empty()) {
       return nullptr;
     }
   }

@@ -167,6 +167,7 @@ void bind_schema(py::module_& module) {
   module.attr("STATE_FIELDS") = py::cast(kStateFields, py::return_value_policy::copy);
   module.attr("MASTER_KEY") = kMasterKey;
   module.attr("SCALE_ELEMENTS") = kScaleElements;
+  module.attr("FEWEST_INT8_ELEMENTS") = kFewestInt8Elements;
   module.def("convert_moments", &convert_moments);
 }
 

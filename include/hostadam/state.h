@@ -20,6 +20,19 @@ struct Precision {
   WeightBits weight_bits = WeightBits::Bits32;
 };
 
+/// A smaller weight has float32 moments in place of int8 ones, as in bitsandbytes. Biases, norms
+/// and gates mix gradients of very different sizes, which cannot share a scale, and they save
+/// little.
+inline constexpr std::size_t kFewestInt8Elements = 4096;
+
+/// The precision of one weight, given the number of its elements on all ranks together.
+constexpr Precision precision_for(std::size_t weight_elements, Precision chosen) {
+  if (chosen.state_dtype == StateDType::Int8 && weight_elements < kFewestInt8Elements) {
+    chosen.state_dtype = StateDType::Float32;
+  }
+  return chosen;
+}
+
 /// Everything that decides which arrays a parameter has.
 struct StateFormat {
   DType weight_dtype = DType::Float32;

@@ -40,7 +40,7 @@ Tensor precise(const Tensor& param, const ParamState& state) {
 std::vector<Tensor> awkward_params(at::ScalarType dtype) {
   torch::manual_seed(0);
   const auto random = [&](at::IntArrayRef shape) { return at::randn(shape).to(dtype); };
-  return {random({70001}), random({33, 7}).t(), random({9, 12}).slice(1, 0, 12, 2), random({}),
+  return {random({70001}), random({33, 131}).t(), random({9, 12}).slice(1, 0, 12, 2), random({}),
           random({0})};
 }
 
@@ -237,6 +237,18 @@ TEST(Libtorch, ExchangesCheckpointsWithLibtorchsOwnClass) {
   expect_follows<optim::AdamWParamState>(ours, params, theirs, copies);
 }
 
+TEST(Libtorch, OnlyALargeWeightHasInt8Moments) {
+  const std::vector params{at::randn({4095}), at::randn({64, 64})};
+  const auto copies = widened(params);
+  libtorch::AdamW ours(params, 0.01, {.state_dtype = StateDType::Int8});
+  optim::AdamW theirs(copies, 0.01);
+  train(ours, params, 0, 3);
+  train(theirs, copies, 0, 3);
+  EXPECT_TRUE(at::allclose(params[0], copies[0], 1e-5, 1e-6));
+  EXPECT_EQ(state_of(ours, params[0]).arrays.at("exp_avg").scalar_type(), at::kFloat);
+  EXPECT_TRUE(state_of(ours, params[1]).arrays.contains("exp_avg_int8"));
+}
+
 TEST(Libtorch, OpensAnArchiveOfFormat1) {
   const auto run = [](const auto& start) {
     const Tensor param = at::linspace(-1, 1, 40).to(at::kBFloat16);
@@ -249,15 +261,10 @@ TEST(Libtorch, OpensAnArchiveOfFormat1) {
   const ParamState loaded =
       run([](auto& optimizer) { torch::load(optimizer, FIXTURES "/format_1_libtorch.pt"); });
   EXPECT_EQ(loaded.step, 1);
-  EXPECT_EQ(loaded.arrays.size(), 4U);
-  // The first release had other noise, so a moment may have been rounded to its other neighbour.
-  for (const int moment : {0, 1}) {
-    const auto levels = [&](const ParamState& state) {
-      const Tensor scales = state.arrays.at("moment_scales").select(1, moment);
-      const Tensor codes = state.arrays.at(moment == 0 ? "exp_avg_int8" : "exp_avg_sq_int8");
-      return codes.view(at::kByte) + scales.repeat_interleave(32).slice(0, 0, 40);
-    };
-    EXPECT_LE((levels(loaded) - levels(stepped)).abs().max().item<int>(), 1) << moment;
+  EXPECT_EQ(loaded.arrays.size(), 3U);
+  // The first release rounded the moments of so small a weight too, to three fraction bits.
+  for (const char* moment : {"exp_avg", "exp_avg_sq"}) {
+    EXPECT_TRUE(at::allclose(loaded.arrays.at(moment), stepped.arrays.at(moment), 0.125, 0));
   }
   // It also had no fused multiply-add. A remainder counts roundings of the new weight, which is
   // up to four times as fine as the terms that were added.
