@@ -87,7 +87,10 @@ def _converted(state: dict[Any, Any], optimizer: Adam, names: dict[Any, Any]) ->
 def _own_on_the_host(get: Function, model: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
     """A full state dict is copied over this one, which torch demands to be on a single device."""
     own = get(model, optimizers, *args, **kwargs)
-    return tree_map_only(Tensor, Tensor.cpu, own) if any(map(ours, optimizers)) else own
+    if not any(map(ours, optimizers)):
+        return own
+    # `.cpu()` of the state on the host would be a snapshot, which the first write would copy.
+    return tree_map_only(Tensor, lambda value: value if value.is_cpu else value.cpu(), own)
 
 
 @table.wraps(_MODULE, "_init_optim_state", "to create the state without gradients on the GPU")

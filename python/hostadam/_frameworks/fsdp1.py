@@ -19,7 +19,7 @@ from hostadam._frameworks.distributed_checkpoint import gather_on_the_host
 from hostadam._frameworks.patching import Function, around, replaced
 from hostadam._optim import attach
 from hostadam._optim.attach import ours
-from hostadam._torch import shards
+from hostadam._torch import layouts, shards
 
 _FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _CONVERSIONS = "torch.distributed.fsdp._optim_utils"
@@ -55,7 +55,8 @@ def _all_gather_in_slices(
 
 def _own_storage(value: Any) -> Any:
     """A view would be saved with its whole unit, which Lightning would read once for each view."""
-    is_view = type(value) is Tensor and value.untyped_storage().nbytes() > value.nbytes
+    is_plain = isinstance(value, Tensor) and not layouts.is_opaque(value)
+    is_view = is_plain and value.untyped_storage().nbytes() > value.nbytes
     return value.clone() if is_view else value
 
 

@@ -44,6 +44,16 @@ def state_bytes(dtype: torch.dtype, precision: Precision, amsgrad: bool = False)
     return moments_and_low_bits + torch.float32.itemsize * amsgrad
 
 
+@functools.lru_cache(maxsize=1024)
+def _mean_state_bytes(model: Model, precision: Precision) -> float:
+    """Counts one element of the whole model, whose small tensors may have another format."""
+    formats = Counter[Precision]()
+    for size in model.tensors:
+        formats[schema.precision_for_size(size, precision)] += size
+    total = sum(state_bytes(model.torch_dtype, one) * count for one, count in formats.items())
+    return total / model.params
+
+
 def sum_bytes(dtype: torch.dtype, config: Config, accumulates: bool) -> int:
     """Counts one element of an offloaded gradient. A single one is widened only to be added to."""
     if config.accumulation_dtype == "bfloat16":
@@ -92,7 +102,7 @@ def with_hostadam(job: Job, config: Config) -> Cost:
     offloaded = sum(count for place, count in places.items() if place.gradient is Side.HOST)
     on_host = max(job.state_elements - kept, 0)
 
-    held = state_bytes(model.torch_dtype, precision)
+    held = _mean_state_bytes(model, precision)
     summed = sum_bytes(model.torch_dtype, config, job.accumulates)
     # The largest gradient waits beside those in flight, while backward makes the next one.
     waiting = config.bytes_in_flight + width * (model.largest * (1 + model.is_tied))

@@ -10,13 +10,10 @@ from torch import Tensor
 
 from hostadam import _options
 from hostadam._options import PRECISION_KEYS, Group, Precision
-from hostadam._state import foreign, pool, schema
-from hostadam._state.schema import State
-from hostadam._torch import layouts, shards
+from hostadam._state import foreign, schema, snapshots
+from hostadam._state.schema import FORMAT_KEY, PLACEMENT_KEY, State
+from hostadam._torch import layouts
 
-FORMAT_KEY = "hostadam_format"
-FORMAT_VERSION = 2
-PLACEMENT_KEY = "hostadam_gpu_state"
 _DECAY_MODE = "decoupled_weight_decay"
 
 
@@ -27,8 +24,10 @@ class SavedEntry(NamedTuple):
     entry: State
     # This replaces the entry's `step`, where the optimizer that saved it did not count it.
     steps: int | None = None
-    # For moments in another library's format, this returns `exp_avg` and `exp_avg_sq` as floats.
+    # For moments in another library's format, this returns them as floats with torch's keys.
     decode: Callable[[], State] | None = None
+    # The tensors that the program has added to the entry go to this device, as in torch's load.
+    device: torch.device | None = None
 
 
 class Checkpoint(NamedTuple):
@@ -45,7 +44,7 @@ class Checkpoint(NamedTuple):
 def exported_entry(entry: Any) -> Any:
     if not isinstance(entry, dict):
         return entry
-    return {key: pool.exported(value) for key, value in entry.items()}
+    return {key: snapshots.exported(value) for key, value in entry.items()}
 
 
 def exported(state: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -58,21 +57,7 @@ def mark(saved_groups: list[Group], live_groups: list[Group], gpu_state: list[in
     if gpu_state is not None and saved_groups:
         saved_groups[0][PLACEMENT_KEY] = gpu_state
     for saved, live in zip(saved_groups, live_groups, strict=False):
-        # A distributed load demands every key that a save would write. Sharded fp32 state is
-        # exactly torch's, and goes unmarked so that torch's checkpoints load.
-        params, version = live["params"], schema.checkpoint_format(live)
-        is_torchs = all(shards.is_sharded(p) and p.dtype == torch.float32 for p in params)
-        if version > 1 or not (params and is_torchs):
-            saved[FORMAT_KEY] = version
-
-
-def _check_version(saved: Group) -> None:
-    version = saved.get(FORMAT_KEY, FORMAT_VERSION)
-    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
-        raise ValueError(
-            f"the checkpoint has format {version!r}, but this hostadam reads formats up to "
-            f"{FORMAT_VERSION}; upgrade hostadam"
-        )
+        saved[FORMAT_KEY] = schema.checkpoint_format(live)
 
 
 def _recorded_gpu_state(saved_groups: Any) -> list[int] | None:
@@ -172,7 +157,7 @@ def read(
     for index, (saved, live) in enumerate(zip(saved_groups, live_groups, strict=True)):
         if not isinstance(saved, dict) or not isinstance(saved.get("params"), list | tuple):
             raise ValueError(f"saved parameter group {index} is not a dict with a list 'params'")
-        _check_version(saved)
+        schema.check_format(saved.get(FORMAT_KEY, 1))
         if len(saved["params"]) != len(live["params"]):
             raise ValueError(
                 "loaded state dict contains a parameter group that doesn't match the size of "
@@ -192,7 +177,7 @@ def read(
             except ValueError as error:
                 name = layouts.describe(live, index, param)
                 raise ValueError(f"cannot load {name}: {error}") from None
-            found.append(SavedEntry(param, entry, steps, decode))
+            found.append(SavedEntry(param, entry, steps, decode, param.device))
         is_fused_adams = _is_deepspeeds(saved) and "amsgrad" not in saved
         checkpoint.entries.extend(_with_fused_adams_steps(found) if is_fused_adams else found)
     return checkpoint

@@ -18,6 +18,10 @@ from hostadam._torch import layouts, shards
 
 # Newer releases of bitsandbytes save their tensors one level down, under this key.
 _NESTED = "__bnb_optimizer_quant_state__"
+_BITSANDBYTES_KEYS = {
+    *(_NESTED, "gnorm_vec", "unorm_vec"),
+    *(f"{name}{number}" for name in ("state", "qmap", "absmax") for number in (1, 2)),
+}
 # Its blocks have had the first size since release 0.44, and had the second before.
 _BLOCK_SIZES = (256, 2048)
 _CODES = 256
@@ -86,18 +90,36 @@ def _torchao_moment(entry: State, key: str, param: Tensor) -> Callable[[], Tenso
     return functools.partial(value.dequantize, torch.float32)
 
 
-def _with_decoder(step: Any, moments: list[Callable[[], Tensor]], param: Tensor) -> Translation:
+def _try(key: str, moment: Callable[[], Tensor], param: Tensor) -> None:
+    """Decodes a moment and drops it. Its turn comes only after the old state has gone."""
+    try:
+        shape = moment().shape
+    except (RuntimeError, AssertionError, AttributeError, IndexError, TypeError) as error:
+        raise ValueError(f"its {key} cannot be decoded: {error}") from None
+    if shape != param.shape:
+        raise ValueError(f"its {key} decodes to the shape {list(shape)}, not {list(param.shape)}")
+
+
+def _with_decoder(
+    rest: State, moments: dict[str, Callable[[], Tensor]], param: Tensor
+) -> Translation:
+    """`rest` has the step count, and whatever else the entry holds beside these moments."""
     if shards.is_dtensor(param):
         raise ValueError("its state is in another library's format, which cannot be sharded")
     placeholder = torch.zeros((), device="cpu").expand(param.shape)
-    entries.check({"step": step, **dict.fromkeys(schema.FLOAT_MOMENTS, placeholder)}, param)
+    entries.check({**rest, **dict.fromkeys(moments, placeholder)}, param)
+    for key, moment in moments.items():
+        _try(key, moment, param)
+    _core.trim_heap()
 
     def decode() -> State:
         # glibc would otherwise keep the pages of every weight's decoded moments.
         _core.trim_heap()
-        return {key: moment() for key, moment in zip(schema.FLOAT_MOMENTS, moments, strict=True)}
+        return {key: moment() for key, moment in moments.items()}
 
-    return Translation({"step": step}, decode=decode)
+    # A load makes room for a maximum only if the entry has one.
+    maximum = {key: placeholder for key in moments if key not in schema.FLOAT_MOMENTS}
+    return Translation({**rest, **maximum}, decode=decode)
 
 
 def checked(entry: Any, group: Mapping[str, Any], param: Tensor) -> Translation:
@@ -105,11 +127,17 @@ def checked(entry: Any, group: Mapping[str, Any], param: Tensor) -> Translation:
     if is_bitsandbytes(entry):
         nested = entry.get(_NESTED)
         flat = {**entry, **(nested if isinstance(nested, dict) else {})}
-        moments = [_bitsandbytes_moment(flat, number, param) for number in (1, 2)]
-        return _with_decoder(entry.get("step"), moments, param)
+        numbered = enumerate(schema.FLOAT_MOMENTS, start=1)
+        moments = {key: _bitsandbytes_moment(flat, number, param) for number, key in numbered}
+        rest = {key: value for key, value in entry.items() if key not in _BITSANDBYTES_KEYS}
+        return _with_decoder(rest, moments, param)
     if isinstance(entry, dict) and _is_torchaos(entry.get("exp_avg")):
-        moments = [_torchao_moment(entry, key, param) for key in schema.FLOAT_MOMENTS]
-        return _with_decoder(entry.get("step"), moments, param)
+        keys = (
+            k for k in schema.TORCH_KEYS if k in schema.FLOAT_MOMENTS or _is_torchaos(entry.get(k))
+        )
+        moments = {key: _torchao_moment(entry, key, param) for key in keys}
+        rest = {key: value for key, value in entry.items() if key not in moments}
+        return _with_decoder(rest, moments, param)
     # apex counts the steps of a whole group.
     if isinstance(entry, dict) and "exp_avg" in entry and "step" in group.keys() - entry.keys():
         entries.check({**entry, "step": group["step"]}, param)

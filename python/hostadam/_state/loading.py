@@ -16,7 +16,7 @@ from hostadam._state.checkpoint import Checkpoint, SavedEntry
 from hostadam._state.conversion import Wanted
 from hostadam._state.profile import Profile
 from hostadam._state.store import Store, arrays_of, host_arrays
-from hostadam._torch import shards
+from hostadam._torch import dispatch, shards
 
 # Freed heap memory goes back to the system after about this many bytes have been released.
 _TRIM_BYTES = 8 << 20
@@ -55,10 +55,14 @@ def _keep(live: Mapping[str, Any], profile: Profile, key: str, value: Tensor) ->
 
 
 def _source(saved: SavedEntry) -> schema.State:
-    source = {
-        key: value if key in (*schema.KEYS, "step") else copy.deepcopy(value)
-        for key, value in saved.entry.items()
+    own = {k: v for k, v in saved.entry.items() if k not in (*schema.KEYS, "step")}
+    # These take the place of the copies that deepcopy() would make on the wrong device.
+    moved = {
+        id(leaf): leaf.detach().to(saved.device)
+        for leaf in dispatch.leaves(own)
+        if isinstance(leaf, Tensor) and saved.device not in (None, leaf.device)
     }
+    source = {**saved.entry, **copy.deepcopy(own, moved)}
     if saved.steps is not None:
         source["step"] = saved.steps
     return source

@@ -86,6 +86,10 @@ def block_of(value: Any) -> _core.Block | None:
     return _owned.block_of(part) or _exported.block_of(part)
 
 
+def is_exported(tensor: Tensor) -> bool:
+    return _exported.block_of(tensor) is not None
+
+
 def exported_blocks() -> list[_core.Block]:
     return [backing.block for _, backing in _exported]
 

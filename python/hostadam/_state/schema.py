@@ -15,6 +15,11 @@ from hostadam._torch import layouts, shards
 State = dict[str, Any]
 States = MutableMapping[Tensor, Any]
 
+# A saved group has these keys beside its settings.
+FORMAT_KEY = "hostadam_format"
+PLACEMENT_KEY = "hostadam_gpu_state"
+_NEWEST_FORMAT = 2
+
 # The binding finds interned keys sooner.
 _FIELDS = {sys.intern(field.key): field for field in _core.STATE_FIELDS}
 
@@ -73,7 +78,7 @@ KEYS_BY_USE = {
 }
 FLOAT_MOMENTS = tuple(dtypes("float32"))
 INT8_MOMENTS = tuple(dtypes("int8"))
-(_SCALES,) = (key for key, field in _FIELDS.items() if field.values_per_block)
+(SCALES,) = (key for key, field in _FIELDS.items() if field.values_per_block)
 WEIGHT_PRECISION = KEYS_BY_USE["weight_precision"]
 # These are the arrays that torch's Adam has too.
 TORCH_KEYS = tuple(dtypes("float32", amsgrad=True))
@@ -101,10 +106,10 @@ def like(key: str, param: Tensor) -> Tensor:
 def with_scales_shaped_for(param: Tensor, state: Mapping[str, Any]) -> State:
     """Returns a copy of `state`. Scales have one order with or without shards, but two shapes."""
     state = dict(state)
-    if type(scales := state.get(_SCALES)) is Tensor and not layouts.unreadable(scales):
-        values, shape = shards.local_array(scales), like(_SCALES, param).shape
+    if isinstance(scales := state.get(SCALES), Tensor) and not layouts.unreadable(scales):
+        values, shape = shards.local_array(scales), like(SCALES, param).shape
         if values.shape != shape and values.numel() == shape.numel():
-            state[_SCALES] = values.reshape(shape)
+            state[SCALES] = values.reshape(shape)
     return state
 
 
@@ -130,6 +135,13 @@ def moment_arrays(param: Tensor, state_dtype: str) -> list[Array]:
     return [Array(key, like(key, param), dtype) for key, dtype in dtypes(state_dtype).items()]
 
 
+def convert_moments(source: dict[str, Tensor], target: dict[str, Tensor]) -> None:
+    """Writes the moments of one format to the arrays of another, which have the same layout."""
+    first, other = (next(iter(moments.values())) for moments in (source, target))
+    formats = [native_dtype(dtype_name(t.dtype)) for t in (first, other)]
+    _core.convert_moments(first, source, formats[0], target, formats[1])
+
+
 def bytes_per_element(
     state_dtype: str, weight_dtype: torch.dtype = torch.float32, weight_bits: int = 32
 ) -> float:
@@ -140,8 +152,17 @@ def bytes_per_element(
     )
 
 
+def precision_for_size(elements: int, precision: Precision) -> Precision:
+    """A small weight, counted on all ranks together, has float32 moments in place of int8 ones."""
+    is_small = precision.state_dtype == "int8" and elements < _core.FEWEST_INT8_ELEMENTS
+    return precision._replace(state_dtype="float32") if is_small else precision
+
+
 def precision_for(param: Tensor, precision: Precision) -> Precision:
     """A DTensor whose shards would cut int8 blocks gets the next more exact format."""
+    if precision.state_dtype != "int8":
+        return precision
+    precision = precision_for_size(param.numel(), precision)
     is_sharded_int8 = precision.state_dtype == "int8" and shards.is_dtensor(param)
     if is_sharded_int8 and not _shards_whole_blocks(param):
         return precision._replace(state_dtype="bfloat16")
@@ -163,6 +184,14 @@ def checkpoint_format(group: Mapping[str, Any]) -> int:
     state_dtype, weight_bits = Precision.of(group)
     shards_int8 = state_dtype == "int8" and any(map(shards.is_dtensor, group["params"]))
     return 2 if weight_bits == 24 or shards_int8 else 1
+
+
+def check_format(version: Any) -> None:
+    if not isinstance(version, int) or not 1 <= version <= _NEWEST_FORMAT:
+        raise ValueError(
+            f"the checkpoint has format {version!r}, but this hostadam reads formats up to "
+            f"{_NEWEST_FORMAT}; upgrade hostadam"
+        )
 
 
 def refusal(param: Tensor, precision: Precision) -> str | None:

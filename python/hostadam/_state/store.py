@@ -4,7 +4,9 @@ Each operation first plans its arrays, then has the memory checked and reserved,
 writes. An error before that point changes nothing.
 """
 
+import functools
 import itertools
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +17,9 @@ from hostadam import _core, _options
 from hostadam._host import memory
 from hostadam._options import Precision
 from hostadam._placement import cost
-from hostadam._state import low_bits, pool, schema
+from hostadam._state import low_bits, pool, schema, snapshots
 from hostadam._state.conversion import Conversion, Wanted
-from hostadam._state.int8_entry import Int8Entry
+from hostadam._state.int8_entry import Decoder, Int8Entry
 from hostadam._state.profile import Profile
 from hostadam._state.schema import Array, State
 from hostadam._torch import layouts, shards
@@ -67,10 +69,13 @@ def _alternatives(arrays: list[Array], profile: Profile) -> dict[str, int]:
     rest = sum(array.nbytes for array in arrays if array.key not in schema.KEYS_BY_USE["moments"])
     first_moments = schema.FLOAT_MOMENTS[0], schema.INT8_MOMENTS[0]
     params = [array.like for array in arrays if array.key in first_moments]
-    elements = sum(shards.local(param).numel() for param in params)
+
+    def nbytes(param: Tensor, name: str) -> float:
+        each = cost.state_bytes(torch.float32, schema.precision_for(param, Precision(name)))
+        return each * int(shards.local(param).numel())
+
     return {
-        f"state_dtype={name!r}": rest
-        + int(elements * cost.state_bytes(torch.float32, Precision(name)))
+        f"state_dtype={name!r}": rest + int(sum(nbytes(param, name) for param in params))
         for name in _options.STATE_DTYPES
         if profile.allows(name)
         and not any(schema.refusal(param, Precision(name)) for param in params)
@@ -82,12 +87,6 @@ def _copy(source: Tensor, target: Tensor) -> None:
         target.copy_(source)
     else:
         low_bits.convert(source, target)
-
-
-def _convert_moments(source: dict[str, Tensor], target: dict[str, Tensor]) -> None:
-    first, other = (next(iter(moments.values())) for moments in (source, target))
-    formats = [schema.native_dtype(schema.dtype_name(t.dtype)) for t in (first, other)]
-    _core.convert_moments(first, source, formats[0], target, formats[1])
 
 
 class Reservation(NamedTuple):
@@ -103,6 +102,7 @@ class Store:
     def __init__(self, engine: _core.Engine, numa_node: int) -> None:
         self._engine = engine
         self.numa_node = numa_node
+        self._decoder: weakref.ref[Decoder] | None = None
 
     def allocate(
         self, arrays: Sequence[Array], zeroed: bool = True, checked: bool = True
@@ -176,13 +176,30 @@ class Store:
                 if value is not None:
                     _copy(shards.local_array(value), tensor)
                 state[array.key] = shards.sharded_like(array.like, tensor)
+            decoded = {} if conversion.decode is None else conversion.decode()
             if conversion.recodes:
-                decoded = {} if conversion.decode is None else conversion.decode()
                 self._recode(param, {**conversion.source, **decoded}, state)
             if conversion.is_delegated:
                 conversion.add_torchs_arrays()
-        is_int8 = schema.INT8_MOMENTS[0] in state
-        return Int8Entry(state, self._decoded_for_the_user) if is_int8 else state
+            for key in decoded.keys() - set(schema.FLOAT_MOMENTS):
+                state[key].copy_(decoded[key])
+        if shards.local(param).is_cuda:
+            self._watch(state)
+        return self._int8_entry(state) if schema.INT8_MOMENTS[0] in state else state
+
+    def _watch(self, state: State) -> None:
+        """What the program has assigned stays the tensor that it was."""
+        for key, value in state.items():
+            is_count = key == "step" and isinstance(value, Tensor)
+            if is_count or (key in schema.KEYS and pool.block_of(value) is not None):
+                snapshots.watch(value, functools.partial(self.allocate, zeroed=False))
+
+    def _int8_entry(self, state: State) -> Int8Entry:
+        # The entries own their decoder, since a cycle would delay the end of the store's threads.
+        if self._decoder is None or (decoder := self._decoder()) is None:
+            decoder = Decoder(self._decoded_for_the_user)
+            self._decoder = weakref.ref(decoder)
+        return Int8Entry(state, decoder)
 
     def _on_the_host(self, arrays: list[Array], source: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns the source's tensors, or copies of those that the kernel cannot read."""
@@ -201,12 +218,15 @@ class Store:
         if into is None or not (first.is_cpu and layouts.has_strides(first, model.stride())):
             arrays = schema.moment_arrays(model, "float32")
             into = dict(zip(schema.FLOAT_MOMENTS, self.allocate(arrays, zeroed=False), strict=True))
-        _convert_moments(source, into)
+        schema.convert_moments(source, into)
         return into
 
     def _decoded_for_the_user(self, state: State) -> State:
         codes = state[schema.INT8_MOMENTS[0]]
-        return {key: shards.sharded_like(codes, part) for key, part in self._decoded(state).items()}
+        floats = {k: shards.sharded_like(codes, part) for k, part in self._decoded(state).items()}
+        if isinstance(codes, snapshots.StateTensor):
+            self._watch(floats)
+        return floats
 
     def _recode(self, param: Tensor, source: State, state: State) -> None:
         """Writes the moments of `source` to the arrays that `state` already has for them."""
@@ -219,4 +239,4 @@ class Store:
         if not targets:
             wide = self._on_the_host(schema.moment_arrays(param, "float32"), floats)
             codes = {key: shards.local_array(state[key]) for key in schema.INT8_MOMENTS}
-            _convert_moments(wide, codes)
+            schema.convert_moments(wide, codes)

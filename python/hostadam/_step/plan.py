@@ -12,7 +12,7 @@ from torch import Tensor
 from hostadam import _core, _options
 from hostadam._options import Group, Precision
 from hostadam._placement import gpu_budget
-from hostadam._state import entries, schema
+from hostadam._state import entries, schema, snapshots
 from hostadam._state.conversion import Wanted
 from hostadam._state.profile import Profile
 from hostadam._state.schema import States
@@ -20,7 +20,7 @@ from hostadam._state.store import Store, arrays_of
 from hostadam._step.failure import FailureLatch
 from hostadam._step.residence import Residence
 from hostadam._step.torch_lanes import FusedLane, PlainLane
-from hostadam._torch import layouts, shards
+from hostadam._torch import layouts, shards, subclasses
 
 
 class GroupSettings(NamedTuple):
@@ -35,7 +35,7 @@ class GroupSettings(NamedTuple):
         return GroupSettings(*_options.kernel_options(group, index), Precision.of(group))
 
     def for_param(self, param: Tensor) -> "GroupSettings":
-        """The format of a DTensor may differ from that of its group."""
+        """The format of a DTensor or of a small weight may differ from that of its group."""
         precision = schema.precision_for(param, self.precision)
         return self if precision is self.precision else self._replace(precision=precision)
 
@@ -78,11 +78,14 @@ class _GroupPlan:
                 None if id(p) in on_gpu else s for p, s in zip(self.params, states, strict=True)
             ]
         if self._is_plain:
-            return batch.add(self.weights, self.grads, states, *self.settings)
+            return batch.add(self.weights, self.grads, states, *self.settings, True)
         left_out = []
         for i, param in enumerate(self.params):
-            state, settings = shards.local_state(states[i]), self.settings.for_param(param)
-            if batch.add([self.weights[i]], [self.grads[i]], [state], *settings):
+            # Every call on a StateTensor would otherwise go through Python.
+            with subclasses.unwatched():
+                state = shards.local_state(states[i])
+            settings = self.settings.for_param(param)
+            if batch.add([self.weights[i]], [self.grads[i]], [state], *settings, False):
                 left_out.append(i)
         return left_out
 
@@ -165,6 +168,7 @@ class FullPlan:
 
     def __init__(self, groups: list[Group], state: States, residence: Residence) -> None:
         self._state, self._on_gpu = state, residence.placer.with_state_on_the_gpu()
+        snapshots.separate_from(state.values())
         # The background queue takes only contiguous weights.
         self._takes_strided = not residence.config.overlap
         self._groups = [_GroupPlan(index, group) for index, group in enumerate(groups)]
@@ -265,7 +269,7 @@ Plan = ReadyPlan | FullPlan
 
 def ready_plan(groups: list[Group], state: States) -> ReadyPlan | None:
     """Returns None unless every tensor is ready and every hyperparameter is a built-in value."""
-    if type(state) is not defaultdict:
+    if type(state) is not defaultdict or snapshots.are_pending():
         return None
     batch = _core.ready_batch(groups, state, shards.PLAIN_TYPES)
     return None if batch is None else ReadyPlan(batch)

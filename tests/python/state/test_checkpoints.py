@@ -19,6 +19,7 @@ from twins import (
     snapshot,
     through_a_file,
     with_float_moments,
+    with_small_int8_widened,
 )
 
 
@@ -258,7 +259,8 @@ def test_format_1_opens(state_dtype):
         [{"params": params[:2]}, {"params": params[2:]}], state_dtype=state_dtype
     )
     optimizer.load_state_dict(fixture["state_dict"])
-    assert_same_bits(snapshot(optimizer)["state"], list(fixture["state_dict"]["state"].values()))
+    expected = with_small_int8_widened(fixture["state_dict"]["state"])
+    assert_same_bits(optimizer.state_dict()["state"], expected)
     for param, grad in zip(params, fixture["grads"], strict=True):
         param.grad = grad
     optimizer.step()
@@ -268,9 +270,8 @@ def test_format_1_opens(state_dtype):
     recorded = fixture["after_the_next_step"]
     unit = {"float32": 0, "bfloat16": 2**-7, "int8": 2**-3}[state_dtype]
     for param, weight, state in zip(params, recorded["weights"], recorded["state"], strict=True):
-        ours = optimizer.state[param]
+        ours, state = dict(optimizer.state[param]), with_float_moments(state)
         assert {k: v.dtype for k, v in ours.items()} == {k: v.dtype for k, v in state.items()}
-        ours, state = map(with_float_moments, (ours, state))
         for key in ("exp_avg", "exp_avg_sq") if unit else ():
             torch.testing.assert_close(ours[key], state.pop(key), rtol=unit, atol=0)
         floats = {k: v for k, v in state.items() if k not in ("remainder", "master")}

@@ -6,7 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hostadam
-from twins import DTYPES, FORMATS, Twins, assert_same_bits, precise, snapshot, with_float_moments
+from twins import (
+    DTYPES,
+    FORMATS,
+    INT8_SHAPE,
+    Twins,
+    assert_same_bits,
+    precise,
+    snapshot,
+    with_float_moments,
+)
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -55,7 +64,7 @@ EDITS = [assign_zeros, assign_one_moment, prune_in_place, pop_everything, restar
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("state_dtype", FORMATS)
 def test_the_step_after_an_edit_is_torchs(place, state_dtype, dtype, edit):
-    twins = Twins(place, dtype, [(40, 3)], extras={"state_dtype": state_dtype}, lr=0.1)
+    twins = Twins(place, dtype, [INT8_SHAPE], extras={"state_dtype": state_dtype}, lr=0.1)
     (param,), (twin,) = twins.params, twins.copies
     for _ in range(2):
         twins.give_grads()
@@ -80,7 +89,7 @@ def test_the_step_after_an_edit_is_torchs(place, state_dtype, dtype, edit):
 
 
 @settings(max_examples=25)
-@given(st.integers(0, 999), st.integers(1, 200), st.floats(0, 8))
+@given(st.integers(0, 999), st.integers(4096, 4200), st.floats(0, 8))
 def test_reading_int8_moments_changes_no_later_bit(seed, count, spread):
     def run(reads):
         torch.manual_seed(seed)
@@ -95,6 +104,39 @@ def test_reading_int8_moments_changes_no_later_bit(seed, count, spread):
         return snapshot(optimizer)
 
     assert_same_bits(run(True), run(False))
+
+
+def eight_weights(place):
+    torch.manual_seed(0)
+    twins = Twins(place, shapes=[INT8_SHAPE] * 8, extras={"state_dtype": "int8"})
+    twins.give_grads()
+    twins.ours.step()
+    return twins.ours, list(twins.ours.state.values())
+
+
+def test_a_log_of_int8_moments_widens_no_more_than_two_weights_at_a_time(place):
+    optimizer, states = eight_weights(place)
+    expected = snapshot(optimizer)["state"]
+    for key in MOMENTS:
+        for state, before in zip(states, expected, strict=True):
+            moment = state[key]
+            assert_same_bits(moment, with_float_moments(before)[key])
+            assert sum("exp_avg_int8" not in other for other in states) <= 2
+    assert_same_bits(snapshot(optimizer)["state"][:6], expected[:6])
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda t: t, lambda t: t[:], lambda t: t.data, torch.Tensor.numpy]
+)
+def test_int8_moments_that_were_edited_or_are_still_held_stay_as_they_are(place, hold):
+    _, (edited, held, *others) = eight_weights(place)
+    edited["exp_avg"].data.fill_(0.123)
+    moment = hold(held["exp_avg_sq"])
+    for state in others:
+        state["exp_avg"].norm()
+    moment[...] = 0.456
+    assert_same_bits(edited["exp_avg"], torch.full(INT8_SHAPE, 0.123))
+    assert_same_bits(held["exp_avg_sq"], torch.full(INT8_SHAPE, 0.456))
 
 
 def test_a_state_dict_whose_moments_were_resized_loads():

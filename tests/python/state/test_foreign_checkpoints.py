@@ -78,7 +78,7 @@ def test_the_next_step_is_the_one_that_bitsandbytes_takes(place, name):
 
 @settings(max_examples=15)
 @given(
-    shape=st.lists(st.integers(1, 24), min_size=1, max_size=3),
+    shape=st.lists(st.integers(1, 24), min_size=1, max_size=3) | st.just([17, 19, 23]),
     state_dtype=st.sampled_from(FORMATS),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     is_nested=st.booleans(),
@@ -158,6 +158,41 @@ def test_torchaos_checkpoints(name):
         step(theirs, params, 3)
     step(ours, twins, 3)
     torch.testing.assert_close(twins, params, rtol=2e-6, atol=2e-7)
+
+
+def torchaos_with_a_maximum():
+    """torchao quantizes the maximum like the second moment, but cannot update it in eager mode."""
+    kind = pytest.importorskip("torchao.optim").AdamW8bit
+    with torch.compiler.set_stance("force_eager"):
+        params, theirs = trained(kind, [(64, 128)] * 2)
+    saved = theirs.state_dict()
+    saved["param_groups"][0]["amsgrad"] = True
+    for entry in saved["state"].values():
+        maximum = through_a_file(entry)["exp_avg_sq"].copy_(torch.rand(64, 128))
+        entry.update(max_exp_avg_sq=maximum, visits=5)
+    return params, saved
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+def test_torchaos_maximum_and_a_programs_own_keys_are_kept(state_dtype):
+    params, saved = torchaos_with_a_maximum()
+    twins, ours = loaded(params, saved, state_dtype=state_dtype)
+    for twin, entry in zip(twins, saved["state"].values(), strict=True):
+        assert_same_bits(ours.state[twin]["max_exp_avg_sq"], entry["max_exp_avg_sq"].dequantize())
+        assert ours.state[twin]["visits"] == 5
+
+
+@pytest.mark.parametrize("key", ["exp_avg", "max_exp_avg_sq"])
+@pytest.mark.parametrize("part", ["scale", "codes", "qmap"])
+def test_a_torchao_checkpoint_that_was_cut_short_changes_nothing(key, part):
+    _, saved = torchaos_with_a_maximum()
+    setattr(moment := saved["state"][1][key], part, getattr(moment, part)[:3])
+    params, ours = trained(hostadam.AdamW, [(64, 128)] * 2)
+    before = snapshot(ours)
+    with pytest.raises(ValueError, match=f"parameter 1 .* its {key} "):
+        ours.load_state_dict(saved)
+    assert_same_bits(snapshot(ours), before)
+    step(ours, params, 3)
 
 
 def test_apexs_checkpoints_count_steps_in_the_group():

@@ -11,7 +11,16 @@ import hostadam
 from hostadam import _core
 from hostadam._optim import attach
 from machines import MIB
-from twins import FORMATS, Twins, assert_same_bits, run_python, snapshot, through_a_file
+from twins import (
+    FORMATS,
+    INT8_SHAPE,
+    Twins,
+    assert_same_bits,
+    run_python,
+    snapshot,
+    through_a_file,
+    with_small_int8_widened,
+)
 from users_classes import TunedAdamW
 
 
@@ -29,7 +38,9 @@ def test_the_file_that_was_mapped_may_be_overwritten(tmp_path, count):
 
 @pytest.mark.parametrize("state_dtype", FORMATS)
 def test_two_optimizers_and_their_dictionary_share_nothing(state_dtype):
-    twins = Twins(torch.clone, torch.bfloat16, extras={"state_dtype": state_dtype})
+    twins = Twins(
+        torch.clone, torch.bfloat16, [INT8_SHAPE, ()], extras={"state_dtype": state_dtype}
+    )
     twins.give_grads()
     twins.ours.step()
     saved = through_a_file(twins.ours.state_dict())
@@ -126,7 +137,7 @@ def test_a_whole_optimizer_that_the_first_release_pickled(name):
     assert (optimizer.grad_norm, optimizer.updated_elements) == (fixture["grad_norm"], 360)
     assert optimizer.max_grad_norm == (0.5 if name == "AdamW" else None)
     assert optimizer.state_dict()["param_groups"] == saved["param_groups"]
-    assert_same_bits(optimizer.state_dict()["state"], saved["state"])
+    assert_same_bits(optimizer.state_dict()["state"], with_small_int8_widened(saved["state"]))
 
     again = pickle.loads(pickle.dumps(optimizer))
     for stepper in (optimizer, again):
@@ -158,7 +169,7 @@ def test_a_whole_optimizer_that_the_second_release_pickled(name, kind, overlaps)
     assert (optimizer.stats()["overlap"] is not None) == overlaps
     assert optimizer.max_grad_norm == (0.5 if name == "plain" else None)
     assert optimizer.state_dict()["param_groups"] == saved["param_groups"]
-    assert_same_bits(optimizer.state_dict()["state"], saved["state"])
+    assert_same_bits(optimizer.state_dict()["state"], with_small_int8_widened(saved["state"]))
 
     params = optimizer.param_groups[0]["params"]
     for _ in range(2):
@@ -166,3 +177,23 @@ def test_a_whole_optimizer_that_the_second_release_pickled(name, kind, overlaps)
     optimizer.step()
     assert optimizer.updated_elements == 4 * 104
     assert_same_bits(params, fixture["next_weights"])
+
+
+@pytest.mark.gpu
+def test_a_programs_own_tensors_return_to_their_parameters_device():
+    twins = Twins(torch.Tensor.cuda, shapes=[(4,)])
+    twins.train(1)
+    (param,), slow = twins.params, torch.arange(4.0)
+    saved = through_a_file(twins.ours.state_dict())
+    saved["state"][0].update(slow=slow, history=[{"last": slow + 1}])
+    theirs = torch.optim.AdamW([param])
+    for optimizer in (twins.ours, theirs):
+        optimizer.load_state_dict(saved)
+    for key in ("slow", "history"):
+        assert_same_bits(twins.ours.state[param][key], theirs.state[param][key])
+    assert twins.ours.state[param]["slow"].is_cuda
+    assert saved["state"][0]["history"][0]["last"].is_cpu
+
+    # As in torch, a copy of the whole optimizer moves nothing.
+    twins.ours.state[param]["slow"] = slow
+    assert next(iter(copy.deepcopy(twins.ours).state.values()))["slow"].is_cpu

@@ -70,13 +70,13 @@ def test_without_bias_correction_and_with_int_steps():
 
 @pytest.mark.parametrize("state_dtype", ["float32", "int8"])
 def test_a_model_that_turns_to_fp64_and_back_keeps_its_moments(state_dtype):
-    model = nn.Linear(4, 1, bias=False)
+    model = nn.Linear(4096, 1, bias=False)
     optimizer = hostadam.AdamW(model.parameters(), state_dtype=state_dtype)
     for dtype in (torch.bfloat16, torch.float64, torch.float32):
         optimizer.zero_grad()
-        model.to(dtype)(torch.ones(4, dtype=dtype)).backward()
+        model.to(dtype)(torch.ones(4096, dtype=dtype)).backward()
         optimizer.step()
-    expected = torch.full((1, 4), 1 - 0.9**3)
+    expected = torch.full((1, 4096), 1 - 0.9**3)
     close = {"rtol": 0.2, "atol": 0} if state_dtype == "int8" else {}
     torch.testing.assert_close(optimizer.state[model.weight]["exp_avg"], expected, **close)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import hostadam
 from hostadam import _core
 from hostadam._step import runner
-from twins import DTYPES, FORMATS, Twins, assert_same_bits, snapshot
+from twins import DTYPES, FORMATS, INT8_SHAPE, SHAPES, Twins, assert_same_bits, snapshot
 
 
 def only_ready_steps():
@@ -50,7 +50,14 @@ def test_a_ready_step_reads_the_groups_as_python_does(later, state_dtype, amsgra
     def run(path):
         torch.manual_seed(0)
         extras = {"state_dtype": state_dtype, "max_grad_norm": max_grad_norm}
-        twins = Twins(torch.clone, torch.bfloat16, name="Adam", groups=groups, extras=extras)
+        twins = Twins(
+            torch.clone,
+            torch.bfloat16,
+            [INT8_SHAPE, *SHAPES[1:]],
+            name="Adam",
+            groups=groups,
+            extras=extras,
+        )
         twins.give_grads()
         twins.ours.step()
         for *changes, skip in later:
@@ -104,7 +111,8 @@ def test_state_in_another_order_than_the_parameters():
 @settings(max_examples=60)
 @given(
     data=st.data(),
-    cuts=st.lists(st.tuples(st.integers(2, 25), st.integers(0, 2), st.integers(1, 3)), max_size=3),
+    cuts=st.lists(st.tuples(st.integers(2, 25), st.integers(0, 2), st.integers(1, 3)), max_size=3)
+    | st.just([(17, 1, 2), (13, 0, 1), (19, 2, 3)]),
     dtype=st.sampled_from(DTYPES),
     state_dtype=st.sampled_from(FORMATS),
 )

@@ -15,6 +15,8 @@ import hostadam
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FORMATS = ["float32", "bfloat16", "int8"]
 SHAPES = [(33, 7), (130,), (), (2, 3, 5)]
+# From 4,096 elements on, a weight has int8 moments. This one also ends within a block.
+INT8_SHAPE = (1367, 3)
 # One step is at most this many fp32 roundings from torch's, whose order of operations differs.
 ROUNDINGS_PER_STEP = 8
 
@@ -132,6 +134,11 @@ def with_float_moments(state):
             values = values * (size != 0) * (1 - 2 * (flat >> 7))
         state[key] = values.as_strided(codes.shape, codes.stride())
     return state
+
+
+def with_small_int8_widened(states):
+    """What a load makes of a fixture's entries, all of whose weights are too small for int8."""
+    return {key: with_float_moments(state) for key, state in states.items()}
 
 
 def through_a_file(state_dict, **options):
