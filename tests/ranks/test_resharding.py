@@ -1,6 +1,7 @@
 """The first tests save on several ranks, and the last ones resume their files on one."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -10,10 +11,13 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, parallel
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils._pytree import tree_map
 
 import engines
 import hostadam
 import toys
+from hostadam._cli.convert import convert
 from hostadam._torch import shards
 from test_torch_parallel import fsdp1, fsdp2, start, whole_moments
 from toys import assert_near, assert_same
@@ -29,9 +33,10 @@ def tensor_parallel(module):
 
 
 def start_wide(wrap=fsdp2, **options):
-    """Only two weights have rows of whole int8 blocks. Their shards are uneven, and empty."""
+    """One weight has int8 moments, in uneven shards that are small by themselves. Another is as
+    large, but its rows are no whole blocks. The last has an empty shard."""
     torch.manual_seed(0)
-    layers = nn.Linear(9, 64), nn.Tanh(), nn.Linear(64, 33), nn.Linear(33, 32), nn.Linear(32, 1)
+    layers = nn.Linear(9, 64), nn.Tanh(), nn.Linear(64, 65), nn.Linear(65, 64), nn.Linear(64, 1)
     module = wrap(nn.Sequential(*layers).to(toys.DEVICE, torch.bfloat16))
     return module, hostadam.AdamW(module.parameters(), **toys.SETTINGS, **options)
 
@@ -73,8 +78,9 @@ def test_sharded_int8_moments_are_torchs_rounded_and_resume_to_the_same_bits(sha
     train(pair, [0])
     train(reference, [0])
     in_int8 = [list(p.shape) for p, s in pair[1].state.items() if "exp_avg_int8" in s]
-    assert [33, 64] in in_int8
+    assert [65, 64] in in_int8
     assert [64, 9] not in in_int8
+    assert ([64, 65] in in_int8) == (wrap is tensor_parallel)
     for ours, theirs in zip(decoded(pair), decoded(reference), strict=True):
         floor = theirs.abs().max().item() * 2**-15
         torch.testing.assert_close(ours.float().cpu(), theirs.float().cpu(), rtol=0.14, atol=floor)
@@ -125,6 +131,100 @@ def test_a_full_state_dict_converts_on_loading(old, new, saves_shards, loads_sha
 
     error = 255 if new != old and new else 0
     torch.testing.assert_close(remainders(target), remainders(source), rtol=0, atol=error)
+
+
+def by_parameter(pair):
+    """Every whole moment in fp32, in the order of the parameters."""
+    values = (pair[1].state[p][key] for p in pair[0].parameters() for key in toys.MOMENTS)
+    values = (value.to(toys.DEVICE) for value in values)
+    return [(v.full_tensor() if isinstance(v, DTensor) else v).float() for v in values]
+
+
+def save_to(pair, folder):
+    dcp.save(dict(zip("mo", get_state_dict(*pair), strict=True)), checkpoint_id=folder)
+
+
+def with_torch(wrap):
+    module, _ = start_wide(wrap)
+    return module, torch.optim.AdamW(module.parameters(), foreach=False)
+
+
+@pytest.mark.parametrize(
+    ("saver", "old", "loader", "new"),
+    [
+        (fsdp2, None, fsdp2, SMALL),
+        (DDP, None, DDP, {}),
+        (fsdp2, SMALL, fsdp2, {}),
+        (fsdp2, {}, DDP, SMALL),
+        (fsdp2, SMALL, DDP, SMALL),
+        (DDP, SMALL, fsdp2, SMALL),
+        (DDP, {}, fsdp2, {}),
+    ],
+)
+def test_a_distributed_checkpoint_converts_on_loading(folder, saver, old, loader, new):
+    source = with_torch(saver) if old is None else start_wide(saver, **old)
+    train(source, range(2))
+    save_to(source, folder)
+    restore_from(target := start_wide(loader, **new), folder)
+    rtol = 2**-4 if new else 0
+    for ours, theirs in zip(by_parameter(target), by_parameter(source), strict=True):
+        floor = theirs.abs().max().item() * rtol * 2**-11
+        torch.testing.assert_close(ours, theirs, rtol=rtol, atol=floor)
+    if old == new:
+        found = [gathered(pair)[1]["state"].values() for pair in (target, source)]
+        key = "remainder_int8" if new else "remainder"
+        assert_same(*([shards.local_array(entry[key]) for entry in one] for one in found))
+    train(target, [2])
+
+
+def test_fsdp1_resumes_from_torchs_distributed_checkpoint(folder):
+    # torch's planner takes a checkpoint for one of its old releases if a rank has an empty shard.
+    modules = [fsdp1(toys.model(torch.bfloat16, outputs=2)) for _ in range(2)]
+    source = modules[0], torch.optim.AdamW(modules[0].parameters())
+    train(source, range(2))
+    save_to(source, folder)
+    restore_from(target := (modules[1], hostadam.AdamW(modules[1].parameters())), folder)
+    assert_near(toys.moments(target[1]), toys.moments(source[1]), 0)
+
+
+def test_torch_resumes_from_converted_shards(folder):
+    train(source := start_wide(**SMALL), range(2))
+    save_to(source, folder / "ours")
+    if dist.get_rank() == 0:
+        convert(folder / "ours", folder / "torchs")
+    dist.barrier()
+    restore_from(target := with_torch(fsdp2), folder / "torchs")
+    assert_same(by_parameter(target), [m.bfloat16().float() for m in by_parameter(source)])
+
+
+def test_shards_that_were_moved_to_the_cpu_are_snapshots(folder):
+    train(pair := start_wide(**SMALL), range(1))
+    offloaded = get_state_dict(*pair, options=StateDictOptions(cpu_offload=True))[1]["state"]
+    entry = next(iter(pair[1].state.values()))
+    kept = offloaded, entry["exp_avg"].detach().cpu(), entry["exp_avg_sq"].to_local().cpu()
+    expected = copy.deepcopy(kept)
+    assert type(expected[1]) is DTensor
+    assert b"hostadam" not in pickle.dumps(kept)
+    train(other := start_wide(**SMALL), [5])
+    save_to(other, folder)
+    for write in (lambda: restore_from(pair, folder), lambda: train(pair, [1])):
+        kept += (now := entry["exp_avg"].cpu(),)
+        expected += (now.clone(),)
+        write()
+        local = (tree_map(shards.local, one) for one in (kept, expected))
+        torch.testing.assert_close(*local, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wrap", [fsdp2, DDP])
+def test_an_asynchronous_save_has_the_state_of_its_own_step(folder, wrap):
+    train(pair := start_wide(wrap, **SMALL), range(1))
+    expected, saved = gathered(pair), dict(zip("mo", get_state_dict(*pair), strict=True))
+    group = dist.new_group(backend="gloo")
+    saving = dcp.async_save(saved, checkpoint_id=folder, process_group=group)
+    train(pair, [1])
+    saving.result()
+    restore_from(pair, folder)
+    assert_same_state(pair, expected)
 
 
 def test_converting_under_the_takeover_logs_nothing(caplog):
