@@ -3,13 +3,13 @@
 import argparse
 import sys
 
-from hostadam._cli import doctor, plan, run
+from hostadam._cli import convert, doctor, plan, run
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="hostadam")
     commands = parser.add_subparsers(required=True)
-    for name, module in {"run": run, "plan": plan, "doctor": doctor}.items():
+    for name, module in {"run": run, "plan": plan, "doctor": doctor, "convert": convert}.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         command.set_defaults(main=module.main, parser=command)

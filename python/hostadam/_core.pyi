@@ -3,6 +3,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
+FEWEST_INT8_ELEMENTS: int
 MASTER_KEY: str
 RING_BYTES: int
 SCALE_ELEMENTS: int
@@ -118,6 +119,7 @@ class Batch:
         options: Options,
         amsgrad: bool,
         precision: _Precision,
+        are_whole: bool,
         /,
     ) -> list[int]: ...
     def takes_as_strided(self, weight: Tensor, grad: object, /) -> bool: ...

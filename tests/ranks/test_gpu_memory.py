@@ -164,10 +164,10 @@ def test_a_save_before_the_first_step_changes_no_update():
 
 def test_zero_redundancy_gathers_int8_state_in_its_layout():
     def run(optimize):
-        params = [torch.ones(40, 3, device="cuda").t() for _ in range(dist.get_world_size())]
+        params = [torch.ones(1400, 3, device="cuda").t() for _ in range(dist.get_world_size())]
         optimizer = optimize(params)
         for index, param in enumerate(params):
-            param.grad = torch.arange(index, index + 120.0, device="cuda").view(3, 40)
+            param.grad = torch.arange(index, index + 4200.0, device="cuda").view(3, 1400)
         optimizer.step()
         return optimizer
 

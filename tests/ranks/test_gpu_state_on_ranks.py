@@ -45,7 +45,7 @@ def test_a_distributed_checkpoint_loads_under_another_budget(folder, budgets, ex
     second = with_budget("fsdp2", budgets[1], torch.bfloat16, **extras)
     load(second, folder)
     losses = toys.train(*second, range(3, 6), torch.bfloat16)
-    toys.assert_near(expected, losses, 0 if budgets[0] == budgets[1] and not extras else 0.02)
+    toys.assert_near(expected, losses, 0 if budgets[0] == budgets[1] else 0.02)
     assert (second[1].stats()["gpu_state_bytes"] > 0) == bool(budgets[1])
 
 

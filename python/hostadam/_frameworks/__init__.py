@@ -6,6 +6,7 @@ Importing each module below adds its rows to the patch table.
 
 from hostadam._frameworks import (  # noqa: F401
     distributed_checkpoint,
+    distributed_load,
     fsdp1,
     grad_scaler,
     hugging_face,

@@ -120,8 +120,11 @@ class Family(NamedTuple):
 FAMILIES = (
     Family("torch.optim.adam", "Adam", _torchs_flags, _torchs_state),
     Family(
-        *("bitsandbytes.optim.optimizer", "Optimizer2State"),
-        *(_bitsandbytes_flags, _bitsandbytes_state, _bitsandbytes_obstacle),
+        "bitsandbytes.optim.optimizer",
+        "Optimizer2State",
+        _bitsandbytes_flags,
+        _bitsandbytes_state,
+        _bitsandbytes_obstacle,
     ),
     Family("torchao.optim.adam", "_AdamBase", _torchaos_flags, _torchs_state),
     Family("apex.optimizers.fused_adam", "FusedAdam", _apexs_flags, _apexs_state, _apex_obstacle),

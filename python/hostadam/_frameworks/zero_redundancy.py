@@ -71,7 +71,8 @@ def load_on_the_host(
     load: Function, self: Any, state_dict: dict[str, Any], *args: Any, **kwargs: Any
 ) -> None:
     """The original puts each state on its parameter's device, twice."""
-    if ours(inner := getattr(self, "optim", None)) is None:
+    inner: Any = getattr(self, "optim", None)
+    if ours(inner) is None:
         load(self, state_dict, *args, **kwargs)
         return
     load(self, {**state_dict, "state": {}}, *args, **kwargs)

@@ -24,7 +24,7 @@ class _Census:
         self.taken: tuple[int, int] | None = None
 
     @private.disable_dynamo
-    def __call__(self, param: Tensor) -> None:
+    def __call__(self, param: Any) -> None:
         self.taken = None
         if _has_an_ordinary_gradient(param):
             self.taken = holders.tensor_id(param.grad), holders.others_with_the_gradient(param)
@@ -80,7 +80,7 @@ class ParameterHooks:
             self.surround_other_hooks(param)
 
     @private.disable_dynamo
-    def __call__(self, param: Tensor) -> None:
+    def __call__(self, param: Any) -> None:
         self._arrivals.note(id(param))
         if not self._is_to_take(param):
             return

@@ -242,12 +242,8 @@ class Adam(torch.optim.Adam):
     def state_dict(self) -> dict[str, Any]:
         """As in torch, the tensors have the live state's memory, and are not copies."""
         with self._runner.exclusive(self.state):
-            state, gpu_state = self._runner.savable(self.param_groups, self.state)
-            # torch reads `self.state`, and a shallow copy can have another.
-            source = self if state is self.state else copy.copy(self)
-            if source is not self:
-                vars(source)["state"] = state
-            state_dict: dict[str, Any] = super(Adam, source).state_dict()
+            gpu_state = self._runner.prepare_to_save()
+            state_dict: dict[str, Any] = super().state_dict()
             if isinstance(state_dict.get("state"), dict):
                 state_dict["state"] = checkpoint.exported(state_dict["state"])
         checkpoint.mark(state_dict.get("param_groups", []), self.param_groups, gpu_state)
@@ -289,8 +285,8 @@ class Adam(torch.optim.Adam):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._runner.exclusive(self.state):
-            state, gpu_state = self._runner.savable(self.param_groups, self.state)
-            pickles.keep_until_spawned(exported := checkpoint.exported(state))
+            gpu_state = self._runner.prepare_to_save()
+            pickles.keep_until_spawned(exported := checkpoint.exported(self.state))
             return {
                 **super().__getstate__(),
                 "state": defaultdict(dict, exported),

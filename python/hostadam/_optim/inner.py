@@ -20,12 +20,12 @@ from hostadam._config import NO_OVERLAP, Config
 from hostadam._optim import registry
 from hostadam._optim.adam import Adam
 from hostadam._options import Group
-from hostadam._state import checkpoint, schema
+from hostadam._state import schema
 from hostadam._state.schema import State
 from hostadam._step.runner import Runner
 
 _KEY = "_hostadam"
-_MARKS = checkpoint.FORMAT_KEY, checkpoint.PLACEMENT_KEY
+_MARKS = schema.FORMAT_KEY, schema.PLACEMENT_KEY
 # The owner accepts any values for these until they are used, so a load is not shown them.
 _HYPERPARAMETERS = {"lr": 0.0, "betas": (0.0, 0.0), "eps": 0.0, "weight_decay": 0.0}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hostadam._state import schema
 from hostadam._state.schema import State
-from hostadam._torch import shards, watching
+from hostadam._torch import holders, shards
 
 # A loop still holds the moments of its last few turns. Older ones are being kept on purpose.
 _MOST_WATCHED = 8
@@ -38,7 +38,7 @@ def _is_held(entry: State, key: str) -> bool:
         return True
     if shards.is_dtensor(entry[key]) and sys.getrefcount(shards.local(entry[key])) > 2:
         return True
-    return watching.shares_its_storage(shards.local(entry[key]))
+    return holders.others_with_the_storage(shards.local(entry[key])) > 0
 
 
 def _has_the_bits_of(value: Tensor, decoded: Tensor) -> bool:

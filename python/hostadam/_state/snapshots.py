@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from hostadam import _core
 from hostadam._state import pool, schema
 from hostadam._state.schema import Array
-from hostadam._torch import dispatch, layouts, shards, subclasses
+from hostadam._torch import dispatch, layouts, shards, subclasses, watching
 
 Allocate = Callable[[Sequence[Array]], list[Tensor]]
 
@@ -125,6 +126,10 @@ class StateTensor(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        # It may have been exported before the update that is now writing its memory.
+        if func not in watching.READS_NO_VALUE and _core.is_any_updating():
+            with watching.no_torch_functions():
+                _core.await_tensors(dispatch.map_only(Tensor, shards.local, args), kwargs)
         if _shared:
             with subclasses.unwatched():
                 _prepare_to_write(dispatch.leaves(subclasses.written_by(func, args, kwargs)))

@@ -11,7 +11,7 @@ from hostadam._step.failure import FailureLatch
 from hostadam._step.plan import FullPlan, Plan
 from hostadam._step.request import Segments, StepRequest
 from hostadam._step.stats import NativeSeconds
-from hostadam._torch import private
+from hostadam._torch import private, watching
 
 
 class Later(NamedTuple):
@@ -31,7 +31,9 @@ def write(
     if segments is None and not plan.has_other_writes:
         if later is None:
             return batch.run(engine, multiplier)
-        batch.submit(later.background, multiplier, later.order)
+        # The queue asks each tensor for its storage, which no subclass needs to hear of.
+        with watching.no_torch_functions():
+            batch.submit(later.background, multiplier, later.order)
         return ()
 
     assert isinstance(plan, FullPlan)

@@ -64,9 +64,7 @@ class Placer:
         # These are by id, in the order of the placement.
         self.params: dict[int, Tensor] = {}
         self._places: dict[int, Place] = {}
-        # A checkpoint needs this to restore the placement. torch.distributed.checkpoint's
-        # DefaultLoadPlanner demands every key that a new optimizer would save, so the choice that a
-        # load makes by itself has none.
+        # A checkpoint needs this to restore the placement, unless a load makes the same choice.
         self.record: list[int] | None = None
         self._chosen_for: tuple[Any, ...] = ()
         self._is_final = False

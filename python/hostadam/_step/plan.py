@@ -269,7 +269,7 @@ Plan = ReadyPlan | FullPlan
 
 def ready_plan(groups: list[Group], state: States) -> ReadyPlan | None:
     """Returns None unless every tensor is ready and every hyperparameter is a built-in value."""
-    if type(state) is not defaultdict or snapshots.are_pending():
+    if not isinstance(state, defaultdict) or snapshots.are_pending():
         return None
     batch = _core.ready_batch(groups, state, shards.PLAIN_TYPES)
     return None if batch is None else ReadyPlan(batch)

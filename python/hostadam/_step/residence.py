@@ -170,19 +170,3 @@ class Residence:
         self._workers.wait()
         states = self._workers.store.prepare(wanted, self.profile)
         state.update(zip((one.param for one in wanted), states, strict=True))
-
-    def savable(self, groups: list[Group], state: States) -> States:
-        """Returns the state as a checkpoint holds it.
-
-        torch.distributed.checkpoint demands the keys that the loading optimizer has, whatever its
-        budget. So a sharded parameter whose group has other keys is saved in the group's format.
-        """
-        converted, on_gpu = {}, self.placer.with_state_on_the_gpu()
-        for group in groups if on_gpu else ():
-            for param in (p for p in group["params"] if id(p) in on_gpu and shards.is_dtensor(p)):
-                precision = schema.precision_for(param, Precision.of(group))
-                has_other_keys = precision.state_dtype == "int8" or precision.weight_bits != 32
-                if has_other_keys and state.get(param):
-                    wanted = Wanted(param, state[param], False, precision)
-                    (converted[param],) = self._workers.store.prepare([wanted], self.profile)
-        return {**state, **converted} if converted else state

@@ -11,11 +11,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hostadam import _core
 from hostadam._config import Config
 from hostadam._options import Group
-from hostadam._state import pool, store
+from hostadam._state import pool
 from hostadam._state.checkpoint import Checkpoint
 from hostadam._state.profile import Profile
 from hostadam._state.schema import States
@@ -95,10 +96,10 @@ class Runner:
         self.workers.wait()
         self.latch.check()
 
-    def savable(self, groups: list[Group], state: States) -> tuple[Any, list[int] | None]:
-        """Waits for the update, and returns the state and the placement for a checkpoint."""
+    def prepare_to_save(self) -> list[int] | None:
+        """Waits for the update, and returns the placement for a checkpoint."""
         self.synchronize()
-        return self.residence.savable(groups, state), self.residence.placer.record
+        return self.residence.placer.record
 
     def step(self, groups: list[Group], state: States, request: StepRequest) -> None:
         start = time.perf_counter()
@@ -176,7 +177,9 @@ class Runner:
         params = plan.params
         tensors, unwatched = self.residence.aliases.find(params)
         order = self.residence.order(params, first=set(unwatched))
-        arrays = [a for entry in state.values() for a in store.host_arrays(entry).values()]
+        # The state of a weight on a GPU has a class of its own, which waits by itself.
+        entries = (entry.values() for entry in state.values() if isinstance(entry, dict))
+        arrays = [a for values in entries for a in values if type(a) is Tensor and a.ndim]
         queue = self.workers.start_the_background()
         try:
             return self._write(plan, request, lanes.Later(queue, order))

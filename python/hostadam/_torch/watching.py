@@ -9,6 +9,16 @@ from torch import Tensor, nn
 
 from hostadam._torch import holders, layouts
 
+_PROPERTIES = (
+    "shape dtype device ndim layout grad grad_fn requires_grad is_leaf is_cuda is_cpu nbytes"
+)
+_METHODS = "size dim numel stride element_size is_contiguous is_floating_point"
+READS_NO_VALUE = frozenset(
+    [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
+    + [getattr(Tensor, name) for name in _METHODS.split()]
+    + [Tensor.grad.__set__]  # type: ignore[union-attr]
+)
+
 no_torch_functions = torch._C.DisableTorchFunction
 
 

@@ -48,7 +48,7 @@ class Guard(TorchFunctionMode):
     ) -> Any:
         if func in _BACKWARDS:
             _core.await_every_update()
-        elif func not in pending.READS_NO_VALUE:
+        elif func not in watching.READS_NO_VALUE:
             pending.wait_for_updates_of(args, kwargs)
         return func(*args, **kwargs) if kwargs else func(*args)
 

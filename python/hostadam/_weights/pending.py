@@ -16,16 +16,6 @@ from hostadam import _core
 from hostadam._gradients.offloaded_gradient import OffloadedGradient
 from hostadam._torch import watching
 
-_PROPERTIES = (
-    "shape dtype device ndim layout grad grad_fn requires_grad is_leaf is_cuda is_cpu nbytes"
-)
-_METHODS = "size dim numel stride element_size is_contiguous is_floating_point"
-READS_NO_VALUE = frozenset(
-    [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
-    + [getattr(Tensor, name) for name in _METHODS.split()]
-    + [Tensor.grad.__set__]  # type: ignore[union-attr]
-)
-
 _set_class: Callable[[Any, type], None] = vars(object)["__class__"].__set__
 # This has the class that each watching subclass was made from.
 _originals: dict[type, type] = {}
@@ -87,7 +77,7 @@ def release_if_idle() -> None:
 
 def _intercept(func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     # vmap asks for a shape and then takes the tensor natively, which only the guard's mode sees.
-    needs_no_wait = func in READS_NO_VALUE and threading.get_ident() == _stepping_thread
+    needs_no_wait = func in watching.READS_NO_VALUE and threading.get_ident() == _stepping_thread
     if needs_no_wait and not watching.has_own_torch_function(args[0].__class__):
         with watching.no_torch_functions():
             return func(*args, **kwargs or {})
@@ -112,7 +102,6 @@ def _change_class(tensor: Tensor, kind: type) -> None:
 def _watching_subclass(kind: type) -> type:
     """Only `type(tensor)` tells it from `kind`, and calling it makes a `kind`."""
     namespace = {
-        "__slots__": (),
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__class__": property(lambda _: kind, _change_class),
@@ -122,7 +111,7 @@ def _watching_subclass(kind: type) -> type:
         **{name: _settled_first(name) for name in ("__reduce_ex__", "__deepcopy__", "_use_count")},
         "as_subclass": _settled_first("as_subclass"),
     }
-    subclass: type = type(kind)(kind.__name__, (kind,), namespace)  # type: ignore[misc]
+    subclass: type = type(kind)(kind.__name__, (kind,), namespace)
     _originals[subclass] = kind
     return subclass
 

@@ -32,7 +32,7 @@ def test_segments_in_any_order_make_one_step(place, in_background):
         with attach.requested(twins.ours, request):
             twins.step()
         for param, target in zip(twins.params, targets, strict=True):
-            attach.wait_for_updates_of(target)
+            attach.settle(target)
             assert_same_bits(target.cpu(), param.detach().bfloat16())
             assert not param.grad.any()
         twins.check()

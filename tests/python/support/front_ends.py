@@ -137,7 +137,10 @@ def assert_our_kernel_ran(run, moment="exp_avg"):
     assert "hostadam_format" in saved["param_groups"][0]
     states = saved["state"].values()
     assert {float(state["step"]) for state in states} == {STEPS}
-    assert sum(state[moment].numel() for state in states) == PARAMETERS
+    sizes = [state.get(moment, state.get("exp_avg")).numel() for state in states]
+    assert sum(sizes) == PARAMETERS
+    # A small weight has float moments in every format.
+    assert all(moment in state for state, size in zip(states, sizes, strict=True) if size >= 4096)
     assert all(state[moment].any() for state in states)
     assert "was taken over" not in run.output
 
