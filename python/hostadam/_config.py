@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from hostadam import _options
+from hostadam._options import AUTO, Auto
 from hostadam._torch import norm_groups
 
 _Value = TypeVar("_Value")
@@ -28,13 +29,13 @@ class Config:
     state_dtype: str = _option(
         "float32",
         _options.state_dtype,
-        'how the moments are stored: "float32", "bfloat16" or "int8". A group may have its own.',
+        "how Adam's two moments are stored in RAM: float32, bfloat16 or int8.",
     )
     weight_bits: int = _option(
         32,
         _options.weight_bits,
-        "how much of a bf16 weight's fp32 value is kept: 32, 24 or 16 bits, of which the host "
-        "holds all but 16. A group may have its own.",
+        "how many bits of a bf16 weight's exact value are kept: 32, 24 or 16. The GPU has 16 of "
+        "them, and RAM the rest.",
     )
     seed: int = _option(0, _options.seed, "seeds the noise with which the smaller formats round.")
     num_threads: int | None = _option(
@@ -45,43 +46,50 @@ class Config:
     max_grad_norm: float | None = _option(
         None,
         _options.norm_limit,
-        "clips the global norm within the update, and leaves `.grad` as it is. A step whose norm "
-        "is not finite is skipped with a warning.",
+        "clips the gradients to this norm within the update, and skips a step whose norm is not "
+        "finite. A job that clips by itself does not need it.",
     )
     grad_norm_group: Any = _option(  # noqa: RUF009
         None,
         norm_groups.parse,
-        'what the other ranks hold, unless all parameters are DTensors that span them: "replicated"'
-        ', or "world" or a process group if each rank holds a different part.',
+        "tells that clipping what the other ranks hold: replicated for the same parameters, or "
+        "world for other parts of the model. FSDP2 does not need it.",
     )
     overlap: bool = _option(
-        False, _options.flag, "runs the update during the next forward. The loop needs no change."
+        False, _options.flag, "runs the update during the next forward. The job needs no change."
     )
-    offload_gradients: bool | None = _option(
-        None,
-        _options.optional_flag,
-        "moves each gradient to the host during backward. By default it follows overlap.",
+    offload_gradients: bool | Auto = _option(
+        AUTO,
+        _options.flag_or_auto,
+        "which gradients move to RAM during backward: true for all, false for none, or auto, the "
+        "default, for those that do not fit on the GPU.",
     )
     bytes_in_flight: int = _option(
         512 << 20,
         _options.positive_byte_count,
-        "how many bytes of the process's gradients may wait for their copy before backward pauses.",
+        "how many bytes of gradients may wait for their copy to RAM before backward pauses.",
     )
     accumulation_dtype: str = _option(
-        "float32",
+        AUTO,
         _options.accumulation_dtype,
-        'how the host keeps the sum of micro-batches: "float32" or "bfloat16".',
+        "how micro-batches are summed in RAM: auto, the default, as torch sums them, float32, or "
+        "bfloat16 with random rounding.",
     )
-    gpu_state_bytes: int = _option(
+    gpu_state_bytes: Any = _option(  # noqa: RUF009
         0,
-        _options.byte_count,
-        "how much of each GPU the process's optimizers may fill with state, as a number or a size "
-        'such as "20GiB".',
+        _options.byte_count_or_auto,
+        "how much of each GPU may hold optimizer state: a size such as 20GiB, or auto for what the "
+        "job leaves free.",
     )
 
     @property
     def offloads_gradients(self) -> bool:
-        return self.overlap if self.offload_gradients is None else self.offload_gradients
+        """Whether all of them leave, however much room the GPU has."""
+        return self.offload_gradients is True
+
+    @property
+    def may_offload_gradients(self) -> bool:
+        return self.offload_gradients is not False
 
     def with_options(self, options: Mapping[str, Any]) -> "Config":
         return dataclasses.replace(self, **parse(options))
@@ -94,7 +102,7 @@ class Config:
 
 OPTIONS = {field.name: field for field in dataclasses.fields(Config)}
 # These two together leave the gradients and the update as torch has them.
-NO_OVERLAP = {"overlap": False, "offload_gradients": None}
+NO_OVERLAP = {"overlap": False, "offload_gradients": False}
 
 
 class UnknownOption(TypeError, ValueError):
@@ -111,7 +119,7 @@ def parse(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_flag(name: str) -> bool:
-    return OPTIONS[name].metadata["parse"] in (_options.flag, _options.optional_flag)
+    return OPTIONS[name].metadata["parse"] in (_options.flag, _options.flag_or_auto)
 
 
 def shows_the_options(kind: _Class) -> _Class:

@@ -3,17 +3,19 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from torch import Tensor
 
 from hostadam import _core
 
 Group = dict[str, Any]
+Auto = Literal["auto"]
 
+AUTO: Final = "auto"
 STATE_DTYPES = tuple(_core.StateDType.__members__)
 WEIGHT_BITS = (32, 24, 16)
-ACCUMULATION_DTYPES = ("float32", "bfloat16")
+ACCUMULATION_DTYPES = (AUTO, "float32", "bfloat16")
 DECIMAL = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 COUNT_SUFFIXES = ("", "K", "M", "B", "T")
 
@@ -49,8 +51,17 @@ def flag(name: str, value: Any) -> bool:
     return BOOLEANS[text]
 
 
-def optional_flag(name: str, value: Any) -> bool | None:
-    return None if value is None else flag(name, value)
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == AUTO
+
+
+def flag_or_auto(name: str, value: Any) -> bool | Auto:
+    if value is None or _is_auto(value):
+        return AUTO
+    try:
+        return flag(name, value)
+    except ValueError:
+        raise ValueError(f"{name} must be true, false or auto, but is {value!r}") from None
 
 
 def _in_range(name: str, label: str, value: Any, below: float = math.inf) -> float | Tensor:
@@ -119,6 +130,10 @@ def byte_count(name: str, value: Any) -> int:
             f"{name} must be a number of bytes or a size such as '20GiB', but is {value!r}"
         )
     return int(nbytes)
+
+
+def byte_count_or_auto(name: str, value: Any) -> int | Auto:
+    return AUTO if _is_auto(value) else byte_count(name, value)
 
 
 def shortened(value: float, base: int = 1000, units: tuple[str, ...] = COUNT_SUFFIXES) -> str:

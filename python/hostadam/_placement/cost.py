@@ -48,7 +48,8 @@ def sum_bytes(dtype: torch.dtype, config: Config, accumulates: bool) -> int:
     """Counts one element of an offloaded gradient. A single one is widened only to be added to."""
     if config.accumulation_dtype == "bfloat16":
         return torch.bfloat16.itemsize
-    return torch.float32.itemsize if accumulates else dtype.itemsize
+    is_widened = accumulates and config.accumulation_dtype == "float32"
+    return torch.float32.itemsize if is_widened else dtype.itemsize
 
 
 def deepspeed_buffers(stage: int, dtype: torch.dtype, accumulates: bool) -> int:
