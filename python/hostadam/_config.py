@@ -58,7 +58,7 @@ class Config:
     overlap: bool = _option(
         False, _options.flag, "runs the update during the next forward. The job needs no change."
     )
-    offload_gradients: bool | Auto = _option(
+    offload_gradients: bool | Auto = _option(  # noqa: RUF009
         AUTO,
         _options.flag_or_auto,
         "which gradients move to RAM during backward: true for all, false for none, or auto, the "

@@ -3,6 +3,7 @@ gradients in its own way."""
 
 import functools
 import gc
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from hostadam._torch import shards
 _GRAPHS = "torch.cuda.graphs"
 _OFFLOAD, _OVERLAP = Feature.OFFLOAD, Feature.OVERLAP
 _TO_WAIT = "to wait for an overlapped update"
+_is_converting = ContextVar("is_converting", default=False)
 
 
 @table.wraps("torch._dynamo.eval_frame", "_callback_from_stance", _TO_WAIT, _OVERLAP, _OVERLAP)
@@ -70,11 +72,35 @@ table.uses(shards.FSDP1_MODULE, shards.FSDP1_MARK, _reason, _OFFLOAD, _OFFLOAD)
 @table.wraps("torch.nn.modules.module", "Module._apply", "to keep gradients off a GPU", _OFFLOAD)
 def move_without_the_gradients(apply: Function, module: Any, *args: Any, **kwargs: Any) -> Any:
     """`cuda()` and `to()` call this for each module, and bring its gradients along."""
-    result = apply(module, *args, **kwargs)
+    was_within = _is_converting.set(True)
+    try:
+        result = apply(module, *args, **kwargs)
+    finally:
+        _is_converting.reset(was_within)
     for param in module.parameters(recurse=False):
         if param.is_cuda:
             attach.offload_again(param)
+    if was_within.old_value is not True:
+        attach.follow_moved(module.parameters())
     return result
+
+
+@table.wraps("torch.nn.modules.module", "Module.state_dict", "to make room for a save", _OFFLOAD)
+def with_room_for_a_save(save: Function, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """A save may gather or copy the weights on the GPU. Only a module's children get a prefix."""
+    if not kwargs.get("prefix") and not torch.compiler.is_compiling():
+        attach.make_room_to_save(module.parameters())
+    return save(module, *args, **kwargs)
+
+
+def with_a_new_limit(set_fraction: Function, *args: Any, **kwargs: Any) -> None:
+    set_fraction(*args, **kwargs)
+    attach.follow_all_groups()
+
+
+for _module in ("torch.cuda", "torch.cuda.memory"):
+    _row = _module, "set_per_process_memory_fraction", "to notice that gradients may not fit"
+    table.wraps(*_row, _OFFLOAD)(with_a_new_limit)
 
 
 def find_what_came_before() -> None:

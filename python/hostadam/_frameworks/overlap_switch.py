@@ -32,8 +32,7 @@ def _turn_on(optimizers: list[Any], model: Any, options: dict[str, Any]) -> cont
         if not before.overlap:
             restored = {"overlap": False, "offload_gradients": before.offload_gradients}
             undo.callback(attach.configure, optimizer, restored)
-            # Lightning clears a step's gradients only in the next step. Turning overlap off
-            # would bring the last ones back to the GPU, which may have no room for them.
+            # Lightning clears a step's gradients only in the next step, and these are not needed.
             undo.callback(optimizer.zero_grad)
     _log.warning("hostadam: overlap is on")
     return undo

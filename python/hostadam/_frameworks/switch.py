@@ -26,7 +26,7 @@ def options_for_every_adam() -> dict[str, Any] | None:
 
 
 def _features_of(config: Config) -> set[Feature]:
-    needs = {Feature.OFFLOAD: config.offloads_gradients, Feature.OVERLAP: config.overlap}
+    needs = {Feature.OFFLOAD: config.may_offload_gradients, Feature.OVERLAP: config.overlap}
     return {Feature.OPTIMIZER, *(feature for feature, is_needed in needs.items() if is_needed)}
 
 

@@ -6,6 +6,7 @@ A graph also owns the memory of its outputs, whoever holds a reference to it. Th
 gradient, so from the first capture on, each gradient is copied on the GPU before it is downloaded.
 """
 
+import torch
 from torch import Tensor
 
 from hostadam import _core
@@ -16,6 +17,10 @@ _has_captured = False
 def safe_to_download(grad: Tensor) -> Tensor:
     """Returns the gradient in memory that stays as it is for as long as a reference is held."""
     return grad.clone() if _has_captured and grad.is_cuda else grad
+
+
+def is_capturing() -> bool:
+    return _has_captured and torch.cuda.is_current_stream_capturing()
 
 
 def note_cuda_graph_capture() -> None:

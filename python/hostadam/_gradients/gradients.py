@@ -14,17 +14,21 @@ A gradient passes through these states:
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from hostadam._gradients import strays
+from hostadam._gradients import replicas, strays
 from hostadam._gradients.arrivals import Arrivals
-from hostadam._gradients.hooks import ParameterHooks
+from hostadam._gradients.hooks import ParameterHooks, Rule
 from hostadam._gradients.offloaded_gradient import OffloadedGradient, host_gradient
 from hostadam._gradients.offloader import Noise, Offloader, Parameter, Slot
 from hostadam._torch import layouts, shards, watching
+
+# A long batch that sends gradients to the host may soon be followed by another.
+_STEPS_TO_KEEP_UNUSED_MEMORY = 8
 
 
 def bring_back(param: Tensor) -> None:
@@ -62,7 +66,18 @@ class Gradients:
     def host_bytes(self) -> int:
         return sum(hooks.slot.nbytes for hooks in self._hooks.values() if hooks.slot)
 
-    def follow(self, params: Mapping[int, Tensor], leaves: Callable[[Tensor], bool]) -> None:
+    def spare_gpu_bytes(self) -> float:
+        """Returns the least that a GPU has free beside the micro-batches that have been measured,
+        and beside all the gradients that are to stay there if they can."""
+        staying = Counter[Any]()
+        for hooks in self._hooks.values():
+            if hooks.keeper is not None:
+                staying[hooks.keeper] += hooks.nbytes * (
+                    hooks.rule.only_if_short or not hooks.leaves
+                )
+        return min((one.spare_bytes - nbytes for one, nbytes in staying.items()), default=0)
+
+    def follow(self, params: Mapping[int, Tensor], rule: Callable[[Tensor], Rule]) -> None:
         """Hooks these parameters, by their ids, and brings back the gradients that are to stay."""
         for key in self._hooks.keys() - params.keys():
             self._hooks.pop(key).remove()
@@ -75,8 +90,9 @@ class Gradients:
                 self._params[key] = Parameter(param)
                 self._hooks[key] = ParameterHooks(self._params[key], self._offloader, self.arrivals)
             if (hooks := self._hooks.get(key)) is not None:
-                hooks.set_leaves(leaves(param))
-                if not hooks.leaves:
+                had_left = hooks.leaves
+                hooks.set_rule(rule(param))
+                if not hooks.leaves and (had_left or replicas.is_replicated(param)):
                     bring_back(param)
                 elif may_reorder:
                     hooks.surround_other_hooks(param)
@@ -104,6 +120,10 @@ class Gradients:
             self._has_met_foreign_gradients = True
         return gradient.for_the_update()
 
+    def limit_bytes_in_flight(self, nbytes: int) -> None:
+        if self._offloader is not None:
+            self._offloader.limit_bytes_in_flight(nbytes)
+
     def note_norm(self) -> None:
         if self._offloader is not None:
             self._offloader.note_norm()
@@ -118,6 +138,8 @@ class Gradients:
                 if (slot := self._slot_of(param)) is not None:
                     gradient = host_gradient(shards.local(param.grad))
                     slot.note_step(0 if gradient is None else gradient.count)
+                    if self._offloader.steps_since_an_arrival > _STEPS_TO_KEEP_UNUSED_MEMORY:
+                        slot.release()
 
     def drop_offloaded(self) -> None:
         """A failure in the background may have left any of them half written."""

@@ -1,20 +1,29 @@
 """Takes each parameter's gradient off its device as soon as backward has made it."""
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hostadam import _features
 from hostadam._features import Feature
-from hostadam._gradients import cuda_graphs
+from hostadam._gradients import cuda_graphs, keeper, replicas
 from hostadam._gradients.arrivals import Arrivals
 from hostadam._gradients.host_gradient import HostGradient
 from hostadam._gradients.offloaded_gradient import OffloadedGradient
 from hostadam._gradients.offloader import Offloader, Parameter
 from hostadam._torch import holders, layouts, private, shards, watching
 from hostadam._torch.dispatch import Geometry
+
+
+class Rule(NamedTuple):
+    """The place of one parameter's gradient."""
+
+    leaves: bool = False
+    only_if_short: bool = False
+    # The keeper of this GPU is told of the gradient.
+    gpu: int | None = None
 
 
 class _Census:
@@ -41,7 +50,9 @@ class ParameterHooks:
         again = weakref.WeakMethod(self.offload_again)
         self.slot = None if offloader is None else offloader.slot_for(self._param, again)
         self._offloader, self._arrivals = offloader, arrivals
-        self._had_a_gradient = self.leaves = False
+        self._had_a_gradient = self.leaves = self._belongs_to_a_graph = False
+        self.rule = Rule()
+        self.keeper: keeper.Keeper | None = None
         self._census: _Census | None = None
         self._checked: tuple[Any, ...] = ()
         self._geometry: Geometry | None = None
@@ -52,14 +63,26 @@ class ParameterHooks:
             self._handles.append(param.register_hook(self._before_accumulating))
         param.requires_grad_(was_trained)
 
-    def set_leaves(self, leaves: bool) -> None:
-        if self.leaves and not leaves and self.slot is not None:
+    def set_rule(self, rule: Rule) -> None:
+        if self.leaves and not rule.leaves and self.slot is not None:
             self.slot.release()
-        self.leaves = leaves
+        if rule.gpu != self.rule.gpu:
+            keeper.leave(self)
+            self.keeper = None if rule.gpu is None else keeper.join(rule.gpu, self)
+        self.rule, self.leaves = rule, rule.leaves
 
     def remove(self) -> None:
+        keeper.leave(self)
         while self._handles:
             self._handles.pop().remove()
+
+    @property
+    def nbytes(self) -> int:
+        param = self._param()
+        return int(shards.local(param).nbytes) if param is not None and param.requires_grad else 0
+
+    def is_on_its_device(self) -> bool:
+        return (param := self._param()) is not None and _has_an_ordinary_gradient(param)
 
     def surround_other_hooks(self, param: Tensor) -> None:
         hooks = watching.post_accumulate_hooks(param)
@@ -82,6 +105,12 @@ class ParameterHooks:
     @private.disable_dynamo
     def __call__(self, param: Tensor) -> None:
         self._arrivals.note(id(param))
+        # A replay writes to the very memory that `.grad` had during the capture.
+        self._belongs_to_a_graph |= cuda_graphs.is_capturing()
+        if self.keeper is not None and not self._belongs_to_a_graph and self.is_on_its_device():
+            has_room = self.keeper.keeps(self, is_new=not self._had_a_gradient)
+            if has_room and self.rule.only_if_short:
+                return
         if not self._is_to_take(param):
             return
         # Autograd itself still holds a new gradient. A loop may have put a view of its own flat
@@ -104,7 +133,9 @@ class ParameterHooks:
         return True
 
     def _is_to_take(self, param: Tensor) -> bool:
-        if not self.leaves or self.slot is None or Feature.OFFLOAD in _features.unavailable:
+        if not self.leaves or self.slot is None or self._belongs_to_a_graph:
+            return False
+        if Feature.OFFLOAD in _features.unavailable:
             return False
         if len(watching.post_accumulate_hooks(param)) > 1 and _offloading(param) is not self:
             self.slot.release()
@@ -124,7 +155,14 @@ class ParameterHooks:
             grad = grad.new_empty_strided(geometry.size, geometry.stride).copy_(grad)
         else:
             grad = cuda_graphs.safe_to_download(grad)
-        gradient = HostGradient(self._offloader, self.slot, grad, geometry)
+        is_exact = self.rule.only_if_short and replicas.may_have_copies(param)
+        try:
+            gradient = HostGradient(self._offloader, self.slot, grad, geometry, is_exact)
+        except MemoryError:
+            if not self.rule.only_if_short:
+                raise
+            # The margin on the GPU is generous, so the job may yet fit there.
+            return
         gradient.add(grad)
         param.grad = shards.sharded_like(param, OffloadedGradient(gradient, geometry))
 
@@ -162,6 +200,8 @@ def offload_again(param: Tensor) -> None:
 
 def _has_an_ordinary_gradient(param: Tensor) -> bool:
     grad = param.grad
+    if type(grad) is Tensor:
+        return grad.layout == torch.strided and not grad.is_nested
     if grad is None or type(grad) is OffloadedGradient or grad.layout != torch.strided:
         return False
     return not (grad.is_nested or layouts.is_opaque(shards.local(grad)))

@@ -18,7 +18,15 @@ class HostGradient:
     `on_device` has it. Only this class writes to either.
     """
 
-    def __init__(self, offloader: Offloader, slot: Slot, like: Tensor, geometry: Geometry) -> None:
+    def __init__(
+        self, offloader: Offloader, slot: Slot, like: Tensor, geometry: Geometry, is_exact: bool
+    ) -> None:
+        # An exact gradient has the very bits that it would have had on its device. Replicas need
+        # that if each of them decides by itself what stays there.
+        self.is_exact = is_exact
+        asked = None if is_exact else offloader.sum_dtype
+        self._sum_dtype = asked or like.dtype
+        self._rounds_at_random = asked == torch.bfloat16
         self._offloader, self.slot = offloader, slot
         self.geometry = geometry
         self.dtype, self.device = like.dtype, like.device
@@ -27,7 +35,7 @@ class HostGradient:
         # This many micro-batches have been added since it was last zero.
         self.count = 0
         # A single gradient is kept as it came, unless sums are narrower than that.
-        dtypes = (offloader.sum_dtype,) if offloader.rounds_sums else (self.dtype, torch.float32)
+        dtypes = (self._sum_dtype,) if self._rounds_at_random else (self.dtype, self._sum_dtype)
         tensor = slot.recycled(geometry)
         if tensor is None or tensor.dtype not in dtypes:
             tensor = offloader.host_tensor(slot, like, dtypes[0])
@@ -47,10 +55,11 @@ class HostGradient:
         offloader = self._offloader
         # The sum of squares of an earlier micro-batch would not be used.
         takes_sum = self.count + 1 >= self.slot.usual_count and offloader.takes_sums
-        key = offloader.noise_key(self.slot, self.count)
+        key = self.slot.noise_key(self.count) if self._rounds_at_random else None
         if not offloader.background.offload(values, self.buffer, takes_sum, key):
             raise RuntimeError("hostadam: a gradient cannot be read through DLPack")
         self.count += 1
+        offloader.note_arrival()
 
     def add_a_copy(self, values: Tensor, factor: float | None) -> None:
         """Queues the addition of `values`, which may have any strides and may change afterwards."""
@@ -62,8 +71,8 @@ class HostGradient:
     def _prepare_for_a_sum(self) -> None:
         if self.buffer.scale != 1.0:
             self.writable()
-        if (narrow := self.buffer.tensor).dtype != self._offloader.sum_dtype:
-            wide = self._offloader.host_tensor(self.slot, narrow, self._offloader.sum_dtype)
+        if (narrow := self.buffer.tensor).dtype != self._sum_dtype:
+            wide = self._offloader.host_tensor(self.slot, narrow, self._sum_dtype)
             self.await_arrival()
             self._use(wide.copy_(narrow))
             self.buffer.mark_written()

@@ -30,7 +30,7 @@ def _log_the_first_slow_use(name: str) -> None:
         _log.warning(
             "hostadam: %s needs the values of a gradient that has moved to the host. The "
             "result is right, but copying the gradient back is slow. If that happens at every "
-            "step, offload_gradients=False may be faster",
+            "step, offload_gradients=False may be faster if the gradients fit",
             name,
         )
 
@@ -106,7 +106,8 @@ class OffloadedGradient(Tensor):
 
     def note_a_slow_use(self, name: str) -> None:
         """The program may be about to put the result in `.grad`."""
-        _log_the_first_slow_use(name)
+        if not self._gradient.is_exact:
+            _log_the_first_slow_use(name)
         strays.note(self._gradient.slot.offload_again)
 
     def write_back(self, values: Tensor) -> None:
@@ -176,6 +177,12 @@ def host_gradient(value: Any) -> HostGradient | None:
     return value.on_host if type(value) is OffloadedGradient else None
 
 
+def _for_arithmetic(value: Any) -> HostGradient | None:
+    """The host scales and takes norms more exactly than torch does."""
+    gradient = host_gradient(value)
+    return None if gradient is None or gradient.is_exact else gradient
+
+
 def _number(value: Any) -> float | None:
     """Returns None for anything but a real number or a plain tensor that holds one."""
     is_one = type(value) is Tensor and value.numel() == 1 and not value.is_complex()
@@ -189,6 +196,8 @@ def _serve_in_place(name: str, tensor: Any, others: Sequence[Any], options: Any)
     if name == "zero_":
         gradient.clear()
         return True
+    if gradient.is_exact and (name != "add_" or options.get("alpha", 1) != 1):
+        return False
     if name in ("mul_", "div_") and not options.get("rounding_mode"):
         if (number := _number(others[0])) is None or (name == "div_" and number == 0):
             return False
@@ -213,7 +222,7 @@ def _serve_norms(name: str, tensors: list[Any], args: Sequence[Any], options: An
         return results
     found: dict[tuple[torch.device, torch.dtype], dict[int, float]] = {}
     for i, tensor in enumerate(tensors):
-        if (gradient := host_gradient(tensor)) is not None:
+        if (gradient := _for_arithmetic(tensor)) is not None:
             total = gradient.sum_of_squares()
             kind = gradient.device, given.get("dtype") or gradient.dtype
             found.setdefault(kind, {})[i] = total if name.endswith("powsum") else math.sqrt(total)
@@ -228,8 +237,8 @@ def _unscale(func: Any, grads: list[Any], found_inf: Tensor, inverse_scale: Tens
     """Serves GradScaler's check. Its other gradients go to torch."""
     factor = _number(inverse_scale)
     assert factor is not None
-    others = [grad for grad in grads if host_gradient(grad) is None]
-    gradients = list(filter(None, map(host_gradient, grads)))
+    others = [grad for grad in grads if _for_arithmetic(grad) is None]
+    gradients = list(filter(None, map(_for_arithmetic, grads)))
     if not all(gradient.is_finite() for gradient in gradients):
         found_inf.fill_(1)
     for gradient in gradients:

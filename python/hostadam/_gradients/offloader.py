@@ -1,5 +1,6 @@
 """The host memory that receives one optimizer's gradients."""
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -65,6 +66,9 @@ class Slot:
     def seed(self, noise: Noise) -> None:
         self.noise = noise
 
+    def noise_key(self, micro_batch: int) -> int:
+        return _core.accumulation_noise_key(*self.noise, micro_batch)
+
     def recycled(self, geometry: Geometry) -> Tensor | None:
         """Returns the last gradient's host tensor, unless someone has kept that gradient."""
         return self._tensor if self._holder() is None and geometry == self._geometry else None
@@ -92,13 +96,20 @@ class Offloader:
         self, background: _core.Background, engine: _core.Engine, store: Store, config: Config
     ) -> None:
         self.background, self.engine, self._store = background, engine, store
-        self._bytes_in_flight = config.bytes_in_flight
-        self.sum_dtype: torch.dtype = getattr(torch, config.accumulation_dtype)
-        self.rounds_sums = self.sum_dtype != torch.float32
+        self._bytes_in_flight = 0
+        # None stands for each gradient's own dtype.
+        self.sum_dtype: torch.dtype | None = getattr(torch, config.accumulation_dtype, None)
+        self.rounds_sums = self.sum_dtype == torch.bfloat16
+        self.steps_since_an_arrival = math.inf
         self._slots: weakref.WeakSet[Slot] = weakref.WeakSet()
         self._has_stepped = self._was_asked_for_a_norm = False
-        background.await_all()
-        background.limit_bytes_in_flight(config.bytes_in_flight)
+        self.limit_bytes_in_flight(config.bytes_in_flight)
+
+    def limit_bytes_in_flight(self, nbytes: int) -> None:
+        if nbytes != self._bytes_in_flight:
+            self.background.await_all()
+            self.background.limit_bytes_in_flight(nbytes)
+            self._bytes_in_flight = nbytes
 
     def slot_for(self, param: Callable[[], Tensor | None], offload_again: strays.Return) -> Slot:
         self._slots.add(slot := Slot(param, offload_again))
@@ -109,9 +120,8 @@ class Offloader:
         """Sums of squares are taken until a step has shown that nobody needs them."""
         return self._was_asked_for_a_norm or not self._has_stepped
 
-    def noise_key(self, slot: Slot, micro_batch: int) -> int | None:
-        """Returns None where a sum is not rounded stochastically."""
-        return _core.accumulation_noise_key(*slot.noise, micro_batch) if self.rounds_sums else None
+    def note_arrival(self) -> None:
+        self.steps_since_an_arrival = 0
 
     def make_room_to_copy(self, grad: Tensor) -> None:
         """The device holds a gradient twice while it is copied. For one that is larger than the
@@ -124,6 +134,7 @@ class Offloader:
 
     def note_step(self) -> None:
         self._has_stepped = True
+        self.steps_since_an_arrival += 1
 
     def host_tensor(self, slot: Slot, like: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns unused memory with the layout of `like`, or raises MemoryError.

@@ -21,11 +21,16 @@ _thread: int | None = None
 def follow_this_thread() -> None:
     """Only the thread that trains may change `.grad`, since it is not in a backward meanwhile."""
     global _thread
-    _thread = threading.get_ident()
+    if not watching.is_within_backward():
+        _thread = threading.get_ident()
+
+
+def is_the_training_thread() -> bool:
+    return threading.get_ident() == _thread
 
 
 def _may_act() -> bool:
-    return threading.get_ident() == _thread and not watching.is_within_backward()
+    return is_the_training_thread() and not watching.is_within_backward()
 
 
 def note(stray: Return) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from hostadam import _config, _features, _options
-from hostadam._config import NO_OVERLAP, Config
+from hostadam._config import Config
 from hostadam._features import Feature
 from hostadam._optim import pickles, registry
+from hostadam._options import AUTO
 from hostadam._state import checkpoint, schema, store
 from hostadam._step.request import PLAIN, StepRequest
 from hostadam._step.residence import UNDER_FSDP1
@@ -167,8 +168,8 @@ class Adam(torch.optim.Adam):
     def overlap(self, model: nn.Module | bool | None = True, **options: Any) -> None:
         """Turns overlap on, or off if `model` is None or False.
 
-        Gradients move to the host during backward, `step()` returns at once, and each use of a
-        weight waits for that weight. See docs/overlap.md.
+        `step()` then returns at once, and each use of a weight waits for that weight. See
+        docs/overlap.md.
 
         Args:
             model: is optional, and is checked for this optimizer's parameters.
@@ -178,7 +179,8 @@ class Adam(torch.optim.Adam):
         check_overlap_options(options)
         with self._runner.exclusive(self.state):
             if model is None or model is False:
-                self._configure(**NO_OVERLAP)
+                leaves = self._runner.config.may_offload_gradients
+                self._configure(overlap=False, offload_gradients=AUTO if leaves else False)
             else:
                 _check_for_overlap(model, [p for g in self.param_groups for p in g["params"]])
                 self._configure(overlap=True, **options)
@@ -198,7 +200,8 @@ class Adam(torch.optim.Adam):
         host_bytes["staging"] = engine.staging_bytes
         kept = filter(residence.placer.keeps_state_on_the_gpu, self.state)
         overlap = None
-        if background is not None and (residence.is_hooked or self._runner.overlaps_segments):
+        is_in_use = residence.config.overlap or host_bytes["gradients"]
+        if background is not None and (is_in_use or self._runner.overlaps_segments):
             overlap = {
                 "background_seconds": engine.background_seconds.update,
                 "seconds_waited_for_weights": background.seconds_for_weights,

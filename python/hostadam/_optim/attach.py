@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hostadam import _options
 from hostadam._config import Config
-from hostadam._gradients import replicas
+from hostadam._gradients import keeper, replicas
 from hostadam._gradients.arrivals import Arrivals as Arrivals
 from hostadam._gradients.cuda_graphs import note_cuda_graph_capture as note_cuda_graph_capture
 from hostadam._gradients.hooks import offload_again as offload_again
@@ -97,8 +97,28 @@ def follow_groups(optimizer: Adam) -> None:
 def add_replicas(wrapper: object, params: Iterable[Tensor]) -> None:
     """Tells every optimizer that DDP reduces the gradients of these parameters in place."""
     replicas.add(wrapper, params)
+    follow_all_groups()
+
+
+def follow_all_groups() -> None:
     for optimizer in live_optimizers():
         follow_groups(optimizer)
+
+
+def follow_moved(params: Iterable[Tensor]) -> None:
+    """Tells the optimizers that have any of these parameters that they may be on another device."""
+    moved = set(map(id, params))
+    for optimizer in live_optimizers() if moved else ():
+        if any(id(p) in moved for group in optimizer.param_groups for p in group["params"]):
+            follow_groups(optimizer)
+
+
+def make_room_to_save(params: Iterable[Tensor]) -> None:
+    """A shard may be gathered whole, and any other weight is at most copied in its turn."""
+    if keeper.is_watching():
+        sizes = [(shards.is_dtensor(p), p.numel() * p.element_size()) for p in params if p.is_cuda]
+        gathered = sum(nbytes for is_sharded, nbytes in sizes if is_sharded)
+        keeper.make_room_everywhere(gathered + max((nbytes for _, nbytes in sizes), default=0))
 
 
 def set_profile(optimizer: Adam, profile: Profile) -> None:

@@ -1,10 +1,26 @@
 """What counts against `gpu_state_bytes`."""
 
+import math
 from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
 
 # The update has an fp32 weight, an fp32 gradient and a few narrower temporaries for each element.
 _TEMPORARY_BYTES_PER_ELEMENT = 12
 _SMALL_BLOCK_BYTES = 1 << 20
+# State cannot make way for a longer batch, as gradients can, so it leaves some room.
+_SHARE_OF_THE_SPARE = 0.9
+
+
+def agreed(spare_bytes: float, gpu: int | None) -> int:
+    """Returns the budget for "auto". All ranks must call it, and they get the smallest."""
+    budget = int(spare_bytes * _SHARE_OF_THE_SPARE) if 0 < spare_bytes < math.inf else 0
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return budget
+    device = "cpu" if "cpu:" in dist.get_backend_config() else torch.device("cuda", gpu or 0)
+    dist.all_reduce(least := torch.tensor(budget, device=device), dist.ReduceOp.MIN)
+    return int(least)
 
 
 def allocated_bytes(sizes: Iterable[int]) -> int:

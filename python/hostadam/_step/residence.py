@@ -1,6 +1,8 @@
 """Keeps an optimizer's gradients and state where its Placement says."""
 
 import logging
+import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -9,10 +11,12 @@ from torch import Tensor
 from hostadam import _features, _options
 from hostadam._config import NO_OVERLAP, Config
 from hostadam._features import Feature
-from hostadam._gradients import replicas
+from hostadam._gradients import keeper, replicas
 from hostadam._gradients.gradients import Gradients, bring_back
+from hostadam._gradients.hooks import Rule
 from hostadam._gradients.offloader import Noise, Offloader
-from hostadam._options import Group, Precision
+from hostadam._options import AUTO, Group, Precision
+from hostadam._placement import gpu_budget
 from hostadam._state import entries, loading, schema
 from hostadam._state.checkpoint import Checkpoint
 from hostadam._state.conversion import Wanted
@@ -20,7 +24,7 @@ from hostadam._state.profile import Profile
 from hostadam._state.schema import States
 from hostadam._step.placer import Placer
 from hostadam._step.workers import Workers
-from hostadam._torch import layouts, shards
+from hostadam._torch import gpu_memory, layouts, shards
 from hostadam._weights.aliases import Aliases
 
 UNDER_FSDP1 = "hostadam cannot overlap under FSDP1, whose hooks see unreduced gradients; use FSDP2"
@@ -32,8 +36,23 @@ _log = logging.getLogger("hostadam")
 
 
 def _hooks_depend_on(config: Config) -> tuple[Any, ...]:
-    watches = config.overlap or config.offloads_gradients
-    return watches, config.offloads_gradients, config.bytes_in_flight, config.accumulation_dtype
+    watches = config.overlap or config.may_offload_gradients
+    return watches, config.offload_gradients, config.bytes_in_flight, config.accumulation_dtype
+
+
+def _asks_for_hooks(config: Config) -> bool:
+    has_wide_sums = config.may_offload_gradients and config.accumulation_dtype == "float32"
+    return config.overlap or config.offloads_gradients or has_wide_sums
+
+
+def _gpus_worth_watching(groups: list[Group], are_all: bool) -> set[int]:
+    sizes = Counter[int]()
+    for param in (p for group in groups for p in group["params"] if p.is_cuda):
+        if not torch.nn.parameter.is_lazy(param) and (part := shards.local(param)).is_cuda:
+            sizes[part.device.index] += part.numel() * part.element_size()
+    return {
+        gpu for gpu, n in sizes.items() if keeper.is_worth_watching(gpu, math.inf if are_all else n)
+    }
 
 
 class Residence:
@@ -43,20 +62,25 @@ class Residence:
         self.profile, self.placer, self._workers = Profile(), Placer(), workers
         self.gradients, self.aliases = Gradients(), Aliases()
         self.is_hooked = self._shares_weights = self._has_replicas = False
+        # With "auto", `gpu_state_bytes` is 0 until the first step has shown what is free.
+        self.awaits_a_budget = self._has_stepped = False
+        self._watched_gpus: set[int] = set()
         self._steps = 0
         self._use(config)
 
     def _use(self, config: Config) -> None:
+        if config.gpu_state_bytes == AUTO:
+            self.awaits_a_budget, config = True, config.with_options({"gpu_state_bytes": 0})
         self.config = config
-        # Without any, each gradient is on its device, all state on the host, and step() waits.
-        self.has_choices = bool(config.gpu_state_bytes or _hooks_depend_on(config)[0])
+        # Without any, all state is on the host, and step() waits.
+        self.has_choices = bool(config.gpu_state_bytes or _asks_for_hooks(config))
 
     def configure(self, config: Config) -> None:
         """Takes other options. Call `follow` afterwards if they concern the gradients."""
         self.profile.check(config, [])
         if self.is_hooked and _hooks_depend_on(config) != _hooks_depend_on(self.config):
             self._workers.wait()
-            self.gradients.close(brings_back=not config.offloads_gradients)
+            self.gradients.close(brings_back=not config.may_offload_gradients)
             self.gradients, self.is_hooked = Gradients(), False
         self._use(config)
 
@@ -73,7 +97,10 @@ class Residence:
 
         Only for a step does it choose state for the GPU, which the plan then moves there.
         """
-        if not self.has_choices:
+        self._watched_gpus = set()
+        if self.config.offload_gradients == AUTO or self.awaits_a_budget:
+            self._watched_gpus = _gpus_worth_watching(groups, self.awaits_a_budget)
+        if not (self.has_choices or self._watched_gpus or self.is_hooked):
             return
         had_gpu_state = self.placer.with_state_on_the_gpu()
         if self.placer.update(groups, self.config, self._rank if is_for_a_step else None):
@@ -81,8 +108,31 @@ class Residence:
             self._bring_state_to_the_host(had_gpu_state, groups, state)
         for key in self.placer.with_state_on_the_gpu():
             bring_back(self.placer.params[key])
-        if self.config.overlap or self.config.offloads_gradients:
+        if self.is_hooked or self._watched_gpus or _asks_for_hooks(self.config):
             self._hook(groups, state)
+
+    def begin_a_step(self, groups: list[Group], state: States) -> None:
+        if self.is_hooked:
+            keeper.end_the_step()
+        if self.awaits_a_budget and self.profile.allows("gpu_state_bytes"):
+            self.awaits_a_budget = False
+            spare = self.gradients.spare_gpu_bytes()
+            budget = gpu_budget.agreed(spare, next(iter(self._watched_gpus), None))
+            self._use(self.config.with_options({"gpu_state_bytes": budget}))
+        if self.has_choices or self.is_hooked or not self._has_stepped:
+            self._has_stepped = True
+            self.follow(groups, state, is_for_a_step=True)
+
+    def _rule(self, param: Tensor) -> Rule:
+        """A sum on the GPU is torch's, so one that is to be wider has to be made on the host."""
+        gpu = param.device.index if param.is_cuda else None
+        gpu = gpu if gpu in self._watched_gpus else None
+        if self.config.offload_gradients != AUTO:
+            return Rule(self.placer.offloads_the_gradient(param), gpu=gpu)
+        stays = replicas.is_replicated(param) or self.placer.keeps_state_on_the_gpu(param)
+        if self.config.accumulation_dtype == "float32" and param.dtype.itemsize < 4:
+            return Rule(not stays, gpu=gpu)
+        return Rule(gpu is not None and not stays, only_if_short=True, gpu=gpu)
 
     def _rank(self, param: Tensor) -> float:
         """Overlap cannot hide the update of what a forward needs first, so that state is the most
@@ -97,8 +147,10 @@ class Residence:
         self._has_replicas = any(map(replicas.is_replicated, params))
         self.aliases.follow(params)
         if _hooks_depend_on(self.config)[0] and any(map(shards.is_fsdp1, params)):
-            _log.warning("%s. Training goes on without overlap", UNDER_FSDP1)
+            if _asks_for_hooks(self.config):
+                _log.warning("%s. Training goes on without overlap", UNDER_FSDP1)
             self.configure(self.config.with_options(NO_OVERLAP))
+            self._watched_gpus = set()
 
     def _bring_state_to_the_host(self, had: set[int], groups: list[Group], state: States) -> None:
         """This makes room before the plan moves other state to the GPU."""
@@ -115,10 +167,13 @@ class Residence:
         if not self.is_hooked:
             workers, offloader = self._workers, None
             background = workers.start_the_background()
-            if self.config.offloads_gradients:
+            if self.config.may_offload_gradients:
                 offloader = Offloader(background, workers.engine, workers.store, self.config)
             self.gradients, self.is_hooked, self._steps = Gradients(offloader), True, 0
-        self.gradients.follow(self.placer.params, self.placer.offloads_the_gradient)
+        self.gradients.follow(self.placer.params, self._rule)
+        if self.config.offload_gradients == AUTO and self._watched_gpus:
+            share = keeper.IN_FLIGHT * min(map(gpu_memory.limit, self._watched_gpus))
+            self.gradients.limit_bytes_in_flight(min(self.config.bytes_in_flight, int(share)))
 
         def noise(group: Group, param: Tensor) -> Noise:
             """It depends only on what a checkpoint holds, so a resumed run has the same bits."""

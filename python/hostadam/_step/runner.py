@@ -109,8 +109,7 @@ class Runner:
             self.latch.check()
             if self.workers.background is not None or _core.is_any_updating():
                 self._await_earlier_updates(groups)
-            if residence.has_choices:
-                residence.follow(groups, state, is_for_a_step=True)
+            residence.begin_a_step(groups, state)
             plan = self._plan(groups, state, request)
 
             self.grad_norm, norm_seconds = None, 0.0
@@ -151,6 +150,8 @@ class Runner:
 
     def _apply(self, plan: Plan, request: StepRequest, state: States) -> stats.NativeSeconds:
         if isinstance(plan, ReadyPlan):
+            if self.residence.is_hooked:
+                self.residence.note_step(plan.params)
             return self._write(plan, request, None)
         self._prepare(plan)
         if request.segments is not None and self.overlaps_segments:

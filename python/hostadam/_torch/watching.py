@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,11 @@ from torch import Tensor, nn
 
 from hostadam._torch import holders, layouts
 
+GLOBAL_HOOK_WARNING = r"Using `torch\.compile\(module\)` when there"
+_CALL_OF_A_MODULE = nn.Module._call_impl.__code__
+
 no_torch_functions = torch._C.DisableTorchFunction
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def has_own_torch_function(kind: Any) -> bool:
@@ -18,7 +23,19 @@ def has_own_torch_function(kind: Any) -> bool:
 
 
 def is_within_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return backward_id() != -1
+
+
+def keywords_of_an_outermost_call() -> dict[str, Any] | None:
+    """For a global forward hook, which torch gives no keywords. None within another module."""
+    own, frame = None, sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code is _CALL_OF_A_MODULE:
+            if own is not None:
+                return None
+            own = frame
+        frame = frame.f_back
+    return {} if own is None else own.f_locals.get("kwargs", {})
 
 
 def take_function_modes() -> list[Any]:

@@ -74,7 +74,7 @@ class Guard(TorchFunctionMode):
         watching.put_function_modes(modes)
         if (thread := threading.current_thread()) not in self._hooks:
             # OptimizedModule.__call__ warns that the hook also runs for it, which does no harm.
-            warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there")
+            warnings.filterwarnings("ignore", watching.GLOBAL_HOOK_WARNING)
             self._hooks[thread] = register_module_forward_pre_hook(self._before_forward)
 
     def rest_if_idle(self) -> None:

@@ -39,7 +39,7 @@ class StandIns:
         values = ordinary(tensor)
         slot = self.offloader.slot_for(lambda: None, weakref.WeakMethod(self.stays))
         geometry = Geometry(values.shape, values.stride(), 0)
-        gradient = HostGradient(self.offloader, slot, values, geometry)
+        gradient = HostGradient(self.offloader, slot, values, geometry, is_exact=False)
         gradient.add(values)
         return OffloadedGradient(gradient, geometry)
 
