@@ -1,36 +1,33 @@
-"""Runs a command with hostadam.enable() in all its Python processes.
+"""Runs a training command on hostadam, with no change to its code.
 
-Each Adam or AdamW that the command builds then keeps its state in host RAM.
+Each Adam or AdamW that the command builds then keeps its state in host RAM, where the gradients go
+too if the GPU has no room for them. Most jobs need no option.
 """
 
 import argparse
-import json
 import os
 import signal
 import sys
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
 
 from hostadam import _config, _options
 from hostadam._frameworks import notice, switch
+from hostadam._host import command as command_line
 from hostadam._host import system
-
-# DeepSpeed's launcher passes the variables that begin with PYTHON to the other machines. It does
-# not escape quotes or commas, so the value has none. hostadam_run.pth looks for this name too.
-_OPTIONS_VARIABLE = "PYTHON_HOSTADAM_OPTIONS"
+from hostadam._host.command import flag_for as flag_for
 
 
 def enable_in_this_process() -> None:
     """Each of the command's Python processes calls this once it has imported torch."""
-    switch.enable(**json.loads(unquote(os.environ.get(_OPTIONS_VARIABLE, "{}"))))
+    switch.enable(**command_line.options())
 
 
 def run(command: list[str], given: dict[str, Any]) -> None:
     """Becomes the command, so that its signals and exit status are its own."""
     path = [str(Path(__file__).parents[1] / "_startup"), os.environ.get("PYTHONPATH")]
     notice.begin_a_command()
-    os.environ[_OPTIONS_VARIABLE] = quote(json.dumps(given), safe="")
+    command_line.hand_down(given, command)
     os.environ["PYTHONPATH"] = ":".join(filter(None, path))
     # Python ignores these two, and a program inherits that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -43,18 +40,17 @@ def run(command: list[str], given: dict[str, Any]) -> None:
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def flag_for(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "hostadam run [OPTION...] -- COMMAND..."
     for name, option in _config.OPTIONS.items():
-        value = "[true|false]" if _config.is_flag(name) else "VALUE"
-        flags = dict.fromkeys([flag_for(name), f"--{name}"])
+        choices = "[true|false|auto]" if option.default == _options.AUTO else "[true|false]"
+        value = choices if _config.is_flag(name) else "VALUE"
+        help_text = option.metadata["help"]
         parser.add_argument(
-            *flags, default=argparse.SUPPRESS, metavar=value, help=option.metadata["help"]
+            flag_for(name), default=argparse.SUPPRESS, metavar=value, help=help_text
         )
+        if "_" in name:
+            parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER)
 
 
@@ -64,7 +60,7 @@ def with_every_value(words: list[str]) -> list[str]:
     while i < len(words) and words[i].startswith("--") and words[i] != "--":
         flag, rest = words[i].replace("_", "-"), words[i + 1 :]
         is_flag = any(_config.is_flag(n) and flag_for(n).startswith(flag) for n in _config.OPTIONS)
-        if is_flag and not (rest[1:] and rest[0].lower() in _options.BOOLEANS):
+        if is_flag and not (rest[1:] and rest[0].lower() in (*_options.BOOLEANS, _options.AUTO)):
             words[i] += "=true"
         i += 1 if "=" in words[i] else 2
     return words

@@ -4,6 +4,7 @@ to the GPU. No framework is imported, and other optimizers are treated as before
 Importing each module below adds its rows to the patch table.
 """
 
+from hostadam._advice import host_memory, report
 from hostadam._frameworks import (  # noqa: F401
     distributed_checkpoint,
     distributed_load,
@@ -21,3 +22,5 @@ from hostadam._frameworks.deepspeed import deferred_op, engine  # noqa: F401
 from hostadam._optim import attach
 
 attach.on_each_change(switch.follow)
+attach.after_building.append(host_memory.check_before_training)
+attach.after_each_step.append(report.after_a_step)

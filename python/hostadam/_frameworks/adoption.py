@@ -1,12 +1,14 @@
 """Which of other libraries' Adams hostadam can work for, and how each reads its groups."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hostadam import _core
 from hostadam._features import Feature
 from hostadam._frameworks import switch, taken_over
 from hostadam._frameworks.taken_over import layers_of, package_of
@@ -23,15 +25,35 @@ _STORAGE_SETTINGS = {"optim_bits", "min_8bit_size", "block_wise"}
 _PLAIN_UPDATE = {"max_unorm": 0, "skip_zeros": False, "percentile_clipping": 100}
 
 
-def _overridden_in_bitsandbytes(optimizer: Any) -> str | None:
-    """Names a hyperparameter that its GlobalOptimManager sets for one of these parameters."""
+def _params(optimizer: Any) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _bitsandbytes_overrides(optimizer: Any) -> list[tuple[int, dict[str, Any]]]:
+    """Returns what its GlobalOptimManager sets for single parameters of it, with their ids."""
     manager = optimizer.mng
-    ids = {id(param) for group in optimizer.param_groups for param in group["params"]}
     by_module = [(id(getattr(m, name)), c) for m, name, c in manager.module_weight_config_triple]
-    for param_id, config in (*manager.pid2config.items(), *by_module):
-        if param_id in ids and (names := config.keys() - _STORAGE_SETTINGS):
-            return f"GlobalOptimManager overrides {min(names)} for some of its parameters"
-    return None
+    overrides = [*manager.pid2config.items(), *by_module]
+    ids = set(map(id, _params(optimizer))) if overrides else set()
+    return [(param_id, config) for param_id, config in overrides if param_id in ids]
+
+
+def _bitsandbytes_unquantized(optimizer: Any) -> set[int] | None:
+    """Trainer asks for 32 bits for the embeddings."""
+    if optimizer.args.optim_bits != 8:
+        return None
+    overrides = _bitsandbytes_overrides(optimizer)
+    found = {param_id for param_id, config in overrides if config.get("optim_bits", 8) != 8}
+    if (fewest := optimizer.args.min_8bit_size) > _core.FEWEST_INT8_ELEMENTS:
+        found.update(id(param) for param in _params(optimizer) if param.numel() < fewest)
+    return found
+
+
+def _torchaos_unquantized(optimizer: Any) -> set[int] | None:
+    if math.isinf(block := optimizer.block_size):
+        return None
+    sizes = ((p, p.numel()) for p in _params(optimizer) if not torch.nn.parameter.is_lazy(p))
+    return {id(p) for p, size in sizes if size % block and size >= _core.FEWEST_INT8_ELEMENTS}
 
 
 def _bitsandbytes_obstacle(optimizer: Any) -> str | None:
@@ -40,7 +62,10 @@ def _bitsandbytes_obstacle(optimizer: Any) -> str | None:
     for name, plain in _PLAIN_UPDATE.items():
         if (value := getattr(optimizer.args, name, plain)) != plain:
             return f"{name}={value} changes its update"
-    return _overridden_in_bitsandbytes(optimizer)
+    for _, config in _bitsandbytes_overrides(optimizer):
+        if names := config.keys() - _STORAGE_SETTINGS:
+            return f"GlobalOptimManager overrides {min(names)} for some of its parameters"
+    return None
 
 
 def _apex_obstacle(optimizer: Any) -> str | None:
@@ -96,6 +121,7 @@ class Family(NamedTuple):
     flags: Callable[[Any, Group], Group]
     own_state: Callable[[Tensor, Group, State], State]
     obstacle: Callable[[Any], str | None] = lambda _: None
+    unquantized: Callable[[Any], set[int] | None] = lambda _: None
 
     def includes(self, kind: type) -> bool:
         return any((base.__module__, base.__name__) == self[:2] for base in kind.__mro__)
@@ -125,8 +151,15 @@ FAMILIES = (
         _bitsandbytes_flags,
         _bitsandbytes_state,
         _bitsandbytes_obstacle,
+        _bitsandbytes_unquantized,
     ),
-    Family("torchao.optim.adam", "_AdamBase", _torchaos_flags, _torchs_state),
+    Family(
+        "torchao.optim.adam",
+        "_AdamBase",
+        _torchaos_flags,
+        _torchs_state,
+        unquantized=_torchaos_unquantized,
+    ),
     Family("apex.optimizers.fused_adam", "FusedAdam", _apexs_flags, _apexs_state, _apex_obstacle),
 )
 # These are adopted only as part of a DeepSpeed engine.
@@ -175,7 +208,9 @@ def adopt(optimizer: Any, **options: Any) -> attach.Inner:
     assert family is not None
     # torch's Adam alone lets a checkpoint decide how it decays.
     keeps_decay_mode = family is not FAMILIES[0] or isinstance(optimizer, torch.optim.AdamW)
-    dialect = attach.Dialect(family.flags, family.own_state, family.differs, keeps_decay_mode)
+    dialect = attach.Dialect(
+        family.flags, family.own_state, family.differs, keeps_decay_mode, family.unquantized
+    )
     inner = attach.Inner(optimizer, dialect, options, taken_over.give_back_if_replaced)
     switch.require(Feature.TAKEN_OVER)
     taken_over.wrap_the_classes_of(optimizer)

@@ -5,14 +5,11 @@ then, and overlap has to see the first backward.
 """
 
 import contextlib
-import logging
-import os
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-import torch.distributed as dist
-
+from hostadam._advice import voice
 from hostadam._features import Feature
 from hostadam._frameworks import adoption, notice, switch, table
 from hostadam._frameworks.patching import Function
@@ -23,7 +20,6 @@ from hostadam._options import shortened
 # These packages' optimizers wrap another one, or are judged when a DeepSpeed engine is built.
 _NOT_REPORTED = ("torch.distributed.", "deepspeed.")
 
-_log = logging.getLogger("hostadam")
 _is_suspended = ContextVar("is_suspended", default=False)
 _is_unannounced = ContextVar("is_unannounced", default=False)
 
@@ -47,18 +43,6 @@ def unannounced() -> contextlib.AbstractContextManager[None]:
     return _set_for_the_block(_is_unannounced)
 
 
-def _rank_and_world_size() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
-
-
-def report(message: str) -> None:
-    """Logs one line for the whole job, at a level that shows with no logging set up."""
-    if _rank_and_world_size()[0] == 0:
-        _log.warning("hostadam: %s", message)
-
-
 def counterpart(optimizer: Adam) -> str:
     """Names the class of ours whose update it is."""
     if isinstance(optimizer, attach.Inner):
@@ -67,18 +51,19 @@ def counterpart(optimizer: Adam) -> str:
 
 
 def announce(optimizer: Adam, replaced: str, given: Mapping[str, Any]) -> None:
+    voice.speak_up_about(optimizer)
     if _is_unannounced.get():
         return
     arguments = ", ".join(f"{name}={value}" for name, value in given.items())
-    elements, *sizes = attach.expected_size(optimizer)
-    least, most = (shortened(n, 1024, (" bytes", " KiB", " MiB", " GiB", " TiB")) for n in sizes)
+    elements, *sizes, _ = attach.expected_size(optimizer)
+    least, most = map(voice.size, sizes)
     memory = f"{least} of host memory"
     if most != least:
         memory += f" ({most} with gradient accumulation)"
     # A framework may yet shard the parameters, and a budget keeps some state on the GPU.
-    if _rank_and_world_size()[1] > 1 or "gpu_state_bytes" in given:
+    if voice.rank_and_world_size()[1] > 1 or "gpu_state_bytes" in given:
         memory = f"at most {memory} on each rank"
-    report(
+    voice.say(
         f"took over {replaced} as hostadam.{counterpart(optimizer)}({arguments}); its "
         f"{shortened(elements)} parameters will take {memory}"
     )
@@ -93,13 +78,16 @@ def _take_over(optimizer: Any) -> None:
     name = adoption.class_name(optimizer)
     try:
         if not (reason := adoption.obstacle(optimizer)):
-            announce(adoption.adopt(optimizer, **options), name, options)
+            inner = adoption.adopt(optimizer, **options)
+            if inner.follows_8_bits:
+                options = {"state_dtype": inner.param_groups[0]["state_dtype"], **options}
+            announce(inner, name, options)
     except Exception as error:
         reason = f"taking it over raised {error!r}"
-        if (inner := attach.within(optimizer)) is not None:
-            inner.move_out()
+        if (half_done := attach.within(optimizer)) is not None:
+            half_done.move_out()
     if reason:
-        report(f"left {name} alone, because {reason}")
+        voice.say(f"left {name} alone, because {reason}")
 
 
 def _after_building(construct: Function, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -124,12 +112,12 @@ def _report_the_others(construct: Function, self: Any, *args: Any, **kwargs: Any
     if isinstance(self, Adam):
         notice.withdraw()
         if options and type(self) in (Adam, AdamW):
-            report(
+            voice.say(
                 f"the program builds hostadam.{type(self).__name__} itself, so its own arguments "
                 f"count, and not the {' and '.join(options)} given to the takeover"
             )
     elif adoption.family_of(type(self)) is None:
-        report(f"left {name} alone, because {adoption.obstacle(self)}")
+        voice.say(f"left {name} alone, because {adoption.obstacle(self)}")
 
 
 @table.wraps(

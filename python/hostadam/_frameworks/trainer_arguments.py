@@ -5,11 +5,15 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from hostadam import _config
+from hostadam._advice import voice
 from hostadam._features import Feature
 from hostadam._frameworks import switch, table, takeover
 from hostadam._frameworks.patching import Function, replaced
 from hostadam._optim.adam import Adam, AdamW
+from hostadam._state import schema
 
 NAME = "hostadam"
 _TRAINER = "transformers.trainer"
@@ -73,6 +77,17 @@ def _own_options(args: Any) -> dict[str, Any]:
     return found
 
 
+def _all_options(args: Any) -> dict[str, Any]:
+    return {**(switch.options_for_every_adam() or {}), **_own_options(args)}
+
+
+def _implied_format(args: Any) -> dict[str, str]:
+    """DeepSpeed refuses int8 state, and FSDP1 any but float32."""
+    if not _optim(args).endswith(("8bit", "4bit")) or args.fsdp:
+        return {}
+    return {"state_dtype": "bfloat16" if args.deepspeed else "int8"}
+
+
 def _hyperparameters(args: Any) -> dict[str, Any]:
     betas = (args.adam_beta1, args.adam_beta2)
     return {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
@@ -88,9 +103,9 @@ def choose_the_class(choose: Function, args: Any, *more: Any, **kwargs: Any) -> 
             and _optim(args) in _ADAMWS
             and args.optim_args
         ):
-            takeover.report(f"optim_args {args.optim_args!r} has none of hostadam's options")
+            voice.say(f"optim_args {args.optim_args!r} has none of hostadam's options")
         return choose(args, *more, **kwargs)
-    given = {**(switch.options_for_every_adam() or {}), **_own_options(args)}
+    given = {**_implied_format(args), **_all_options(args)}
 
     class Announced(AdamW):
         """The class that Trainer.create_optimizer wants, which builds a plain hostadam.AdamW."""
@@ -104,6 +119,14 @@ def choose_the_class(choose: Function, args: Any, *more: Any, **kwargs: Any) -> 
     return Announced, {**_hyperparameters(args), **given}
 
 
+def _keep_the_embeddings_exact(trainer: Any) -> None:
+    """Trainer does so for the 8-bit optimizer that ours has been built in place of."""
+    is_in_its_place = type(trainer.optimizer) is AdamW and _selects_ours(trainer.args)
+    if is_in_its_place and _implied_format(trainer.args).keys() - _all_options(trainer.args).keys():
+        embeddings = (m for m in trainer.model.modules() if isinstance(m, nn.Embedding))
+        schema.exempt_from_int8(trainer.optimizer, {id(module.weight) for module in embeddings})
+
+
 @table.wraps(
     _TRAINER, "Trainer.create_optimizer", "to pass on the training arguments", Feature.NAMES
 )
@@ -111,7 +134,9 @@ def honour_the_arguments(create: Function, self: Any, *args: Any, **kwargs: Any)
     """With `optimizer_cls_and_kwargs`, Trainer drops `optim_args` and its own hyperparameters."""
     kind, given = getattr(self, "optimizer_cls_and_kwargs", None) or (None, {})
     if not (isinstance(kind, type) and issubclass(kind, Adam)):
-        return create(self, *args, **kwargs)
+        result = create(self, *args, **kwargs)
+        _keep_the_embeddings_exact(self)
+        return result
     settings = {**_hyperparameters(self.args), **_own_options(self.args), **given}
     with replaced(self, "optimizer_cls_and_kwargs", (kind, settings)):
         return create(self, *args, **kwargs)
@@ -157,7 +182,7 @@ def report_ignored_arguments(
         cause = "the trainer was given its optimizer in another way"
         if not _selects_ours(args):
             cause = "hostadam's options need optim=hostadam, or an AdamW under `hostadam run`"
-        takeover.report(
+        voice.say(
             f"optim={_optim(args)} with optim_args {args.optim_args!r} did not choose or "
             f"configure hostadam, because {cause}"
         )

@@ -11,9 +11,15 @@ class Arrivals:
     def __init__(self) -> None:
         self._clock = itertools.count(1)
         self._latest: dict[int, int] = {}
+        self._now = self._step_began = 0
+        self.micro_batches = 1
 
     def note(self, param_id: int) -> None:
-        self._latest[param_id] = next(self._clock)
+        self._latest[param_id] = self._now = next(self._clock)
+
+    def note_step(self, gradients: int) -> None:
+        self.micro_batches = max(round((self._now - self._step_began) / max(gradients, 1)), 1)
+        self._step_began = self._now
 
     def rank(self, param: Tensor) -> int:
         """Returns a lower number for a parameter that a forward needs sooner."""

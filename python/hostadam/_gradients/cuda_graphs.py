@@ -6,9 +6,11 @@ A graph also owns the memory of its outputs, whoever holds a reference to it. Th
 gradient, so from the first capture on, each gradient is copied on the GPU before it is downloaded.
 """
 
+import torch
 from torch import Tensor
 
 from hostadam import _core
+from hostadam._torch import stalls
 
 _has_captured = False
 
@@ -18,8 +20,13 @@ def safe_to_download(grad: Tensor) -> Tensor:
     return grad.clone() if _has_captured and grad.is_cuda else grad
 
 
+def is_capturing() -> bool:
+    return _has_captured and torch.cuda.is_current_stream_capturing()
+
+
 def note_cuda_graph_capture() -> None:
     global _has_captured
     _has_captured = True
+    stalls.stop_for_good()
     # By default, a wait for an event on any other thread invalidates a capture.
     _core.await_everything()

@@ -3,10 +3,11 @@
 import os
 import re
 import resource
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from hostadam import _core
-from hostadam._host import cores, system
+from hostadam._host import command, cores, system
 
 GIB = 1 << 30
 _SMALLEST_CHECKED_BYTES = 1 << 20
@@ -93,12 +94,27 @@ def _lead_of_the_others(count: int) -> int:
     return sum(sorted(totals)[-count:])
 
 
+def _what_would_fit(fitting: list[tuple[dict[str, Any], str]]) -> str:
+    if not fitting:
+        return "No state_dtype or weight_bits would fit."
+    options, size = fitting[0]
+    if whole := command.with_options(options):
+        return f"This would fit, in {size}:\n\n    {whole}\n\n"
+    listed = (f"{' with '.join(f'{k}={v!r}' for k, v in one.items())} ({n})" for one, n in fitting)
+    return f"These would fit: {', '.join(listed)}."
+
+
 def check(
-    needed: int, alternatives: dict[str, int], freed: int = 0, alone: bool = False, advice: str = ""
+    needed: int,
+    alternatives: Sequence[tuple[dict[str, Any], int]],
+    freed: int = 0,
+    alone: bool = False,
+    advice: str = "",
 ) -> None:
     """Raises MemoryError unless `needed` more bytes fit, here and on each other local rank.
 
-    `alternatives` has the bytes needed under other settings. `freed` bytes go before the new ones
+    `alternatives` has other options, the best first, with the bytes that they need.
+    `freed` bytes go before the new ones
     are touched. With `alone`, nothing is assumed of the other ranks. `advice` joins the message.
     """
     if needed < _SMALLEST_CHECKED_BYTES or os.environ.get("HOSTADAM_MEMORY_CHECK") == "0":
@@ -122,8 +138,8 @@ def check(
     if shortfall(needed, room) <= 0:
         return
     fitting = [
-        f"{setting} ({gib(demand(nbytes, room))})"
-        for setting, nbytes in alternatives.items()
+        (options, gib(demand(nbytes, room)))
+        for options, nbytes in alternatives
         if all(shortfall(nbytes, other) <= 0 for other in limits)
     ]
     total, available = demand(needed, room), max(room.free_bytes + freed, 0)
@@ -133,7 +149,7 @@ def check(
         + (f" for {ranks} local ranks" if shared else "")
         + f", but {available} bytes ({gib(available)}) are available under {room.limit}. "
         + (f"{advice} " if advice else "")
-        + (f"These would fit: {', '.join(fitting)}." if fitting else "No state_dtype would fit.")
+        + _what_would_fit(fitting)
         + " `hostadam plan` sizes a job before it starts."
         + (" If the other ranks need less, set HOSTADAM_MEMORY_CHECK=0." if shared else "")
     )

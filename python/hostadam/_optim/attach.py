@@ -12,11 +12,12 @@ from torch import Tensor
 
 from hostadam import _options
 from hostadam._config import Config
-from hostadam._gradients import replicas
+from hostadam._gradients import keeper, replicas
 from hostadam._gradients.arrivals import Arrivals as Arrivals
 from hostadam._gradients.cuda_graphs import note_cuda_graph_capture as note_cuda_graph_capture
 from hostadam._gradients.hooks import offload_again as offload_again
 from hostadam._gradients.offloaded_gradient import OffloadedGradient as OffloadedGradient
+from hostadam._host import memory
 from hostadam._optim import registry
 from hostadam._optim.adam import Adam
 from hostadam._optim.inner import Dialect as Dialect
@@ -25,9 +26,11 @@ from hostadam._optim.inner import inner_of as inner_of
 from hostadam._optim.inner import within as within
 from hostadam._optim.pickles import keep_until_spawned as keep_until_spawned
 from hostadam._optim.pickles import of_a_combined_class as of_a_combined_class
+from hostadam._optim.registry import after_building as after_building
+from hostadam._optim.registry import after_each_step as after_each_step
 from hostadam._optim.registry import on_each_change as on_each_change
 from hostadam._placement import cost
-from hostadam._state import schema
+from hostadam._state import schema, store
 from hostadam._state.loading import private_dicts as private_dicts
 from hostadam._state.profile import Profile as Profile
 from hostadam._step.request import Segment as Segment
@@ -97,8 +100,28 @@ def follow_groups(optimizer: Adam) -> None:
 def add_replicas(wrapper: object, params: Iterable[Tensor]) -> None:
     """Tells every optimizer that DDP reduces the gradients of these parameters in place."""
     replicas.add(wrapper, params)
+    follow_all_groups()
+
+
+def follow_all_groups() -> None:
     for optimizer in live_optimizers():
         follow_groups(optimizer)
+
+
+def follow_moved(params: Iterable[Tensor]) -> None:
+    """Tells the optimizers that have any of these parameters that they may be on another device."""
+    moved = set(map(id, params))
+    for optimizer in live_optimizers() if moved else ():
+        if any(id(p) in moved for group in optimizer.param_groups for p in group["params"]):
+            follow_groups(optimizer)
+
+
+def make_room_to_save(params: Iterable[Tensor]) -> None:
+    """A shard may be gathered whole, and any other weight is at most copied in its turn."""
+    if keeper.is_watching():
+        sizes = [(shards.is_dtensor(p), p.numel() * p.element_size()) for p in params if p.is_cuda]
+        gathered = sum(nbytes for is_sharded, nbytes in sizes if is_sharded)
+        keeper.make_room_everywhere(gathered + max((nbytes for _, nbytes in sizes), default=0))
 
 
 def set_profile(optimizer: Adam, profile: Profile) -> None:
@@ -125,6 +148,50 @@ def create_state(optimizer: Adam) -> None:
             optimizer._runner.residence.create_state(optimizer.param_groups, optimizer.state)
 
 
+def check_host_memory(optimizer: Adam) -> None:
+    """Raises MemoryError if the RAM has no room for a new optimizer's first step."""
+    residence = optimizer._runner.residence
+    if optimizer.state or is_driven(optimizer) or residence.awaits_a_budget:
+        return
+    groups = optimizer.param_groups
+    params = [p for g in groups for p in g["params"] if p.requires_grad and _is_for_the_kernel(p)]
+    size = expected_size(optimizer)
+    gradients = size.nbytes - size.state_bytes
+    if residence.config.offload_gradients == _options.AUTO:
+        gradients = max(gradients, keeper.bytes_without_room())
+    others = store.in_other_formats(params, residence.profile, lambda _: True)
+    kept = residence.config.gpu_state_bytes
+    needs = [(options, nbytes + gradients - kept) for options, nbytes in others]
+    memory.check(size.state_bytes + gradients - kept, needs)
+
+
+def _is_for_the_kernel(param: Tensor) -> bool:
+    is_lazy = torch.nn.parameter.is_lazy(param)
+    return not is_lazy and param.dtype in layouts.KERNEL_DTYPES and not shards.is_delegated(param)
+
+
+class Habits(NamedTuple):
+    """The facts about an optimizer's last step that its statistics leave out."""
+
+    micro_batches: int
+    # This many of the weights were waited for within `step()`, because they have aliases.
+    unwatched: int
+    offloaded_bytes: int
+
+
+def with_state_on_the_gpu(optimizer: Adam) -> set[int]:
+    """Returns the ids of those parameters."""
+    return optimizer._runner.residence.placer.with_state_on_the_gpu()
+
+
+def habits_of(optimizer: Adam) -> Habits:
+    residence = optimizer._runner.residence
+    gradients = residence.gradients
+    return Habits(
+        gradients.arrivals.micro_batches, residence.aliases.unwatched, gradients.offloaded_bytes
+    )
+
+
 class Size(NamedTuple):
     """The elements that a rank trains, and the host bytes that they will take."""
 
@@ -132,11 +199,12 @@ class Size(NamedTuple):
     nbytes: int
     # The sum of several micro-batches may be wider than one gradient.
     nbytes_with_accumulation: int
+    state_bytes: int
 
 
 def expected_size(optimizer: Adam) -> Size:
     """It leaves aside what the first step will choose to keep on the GPUs."""
-    elements, sizes, residence = 0, [0.0, 0.0], optimizer._runner.residence
+    elements, sizes, residence = 0, [0.0, 0.0, 0.0], optimizer._runner.residence
     for group in optimizer.param_groups:
         for param in (p for p in group["params"] if p.requires_grad):
             if torch.nn.parameter.is_lazy(param):
@@ -144,11 +212,14 @@ def expected_size(optimizer: Adam) -> Size:
             # ZeRO-3 empties each parameter, and notes its size.
             count = getattr(param, "ds_numel", None) or shards.local(param).numel()
             elements += count
-            if param.dtype not in layouts.KERNEL_DTYPES or shards.is_delegated(param):
+            if not _is_for_the_kernel(param):
                 continue
             precision = schema.precision_for(param, _options.Precision.of(group))
+            sizes[-1] += count * (
+                state := cost.state_bytes(param.dtype, precision, group["amsgrad"])
+            )
             for accumulates in (False, True):
-                each = cost.state_bytes(param.dtype, precision, group["amsgrad"])
+                each = state
                 if residence.placer.offloads_the_gradient(param):
                     each += cost.sum_bytes(param.dtype, residence.config, accumulates)
                 sizes[accumulates] += count * each

@@ -19,7 +19,7 @@ from hostadam import _options
 from hostadam._config import NO_OVERLAP, Config
 from hostadam._optim import registry
 from hostadam._optim.adam import Adam
-from hostadam._options import Group
+from hostadam._options import Group, Precision
 from hostadam._state import schema
 from hostadam._state.schema import State
 from hostadam._step.runner import Runner
@@ -40,6 +40,9 @@ class Dialect(NamedTuple):
     # Given the owner, this says why our update would now differ from its own, if it would.
     obstacle: Callable[[Any], str | None]
     keeps_decay_mode: bool
+    # Given the owner, this returns None if it would have no quantized moments, and otherwise the
+    # ids of the parameters that it would make an exception for.
+    unquantized: Callable[[Any], set[int] | None]
 
 
 class _OwnersState(defaultdict[Any, Any]):
@@ -73,6 +76,8 @@ class Inner(Adam):
         self._owner, self._dialect, self._on_lookup = weakref.ref(owner), dialect, on_lookup
         self._keeps_decay_mode = dialect.keeps_decay_mode
         self._precision = config.changes(*_options.PRECISION_KEYS)
+        self.has_an_8_bit_owner = dialect.unquantized(owner) is not None
+        self.follows_8_bits = self.has_an_8_bit_owner and "state_dtype" not in options
         self._runner = Runner(config)
         defaults = {**self._view(owner.defaults), **_HYPERPARAMETERS}
         Optimizer.__setstate__(self, {"defaults": defaults})
@@ -85,7 +90,10 @@ class Inner(Adam):
         if name == "state":
             return getattr(self.owner, name, {})
         if name == "param_groups":
-            return list(map(self._view, getattr(self.owner, name, ())))
+            groups = getattr(self.owner, name, ())
+            if self.follows_8_bits and groups:
+                self._follow_8_bits(groups)
+            return list(map(self._view, groups))
         # GradScaler sets these two on an optimizer that unscales by itself.
         is_scalers = name in ("found_inf", "grad_scale") and name in vars(self.owner)
         if is_scalers and self.owner._step_supports_amp_scaling:
@@ -96,6 +104,17 @@ class Inner(Adam):
         usual = {"amsgrad": False, "maximize": False, "bias_correction": True}
         flags = {**usual, **self._dialect.flags(self.owner, group)}
         return {**self._precision, **group, **flags, "seed": self._runner.config.seed}
+
+    def _follow_8_bits(self, groups: list[Group]) -> None:
+        """An 8-bit owner gets the smallest format that its framework allows."""
+        firsts = [param for group in groups for param in group["params"][:1]]
+        self._precision["state_dtype"] = next(
+            name
+            for name in reversed(_options.STATE_DTYPES)
+            if self._runner.profile.allows(name)
+            and not any(schema.refusal(param, Precision(name)) for param in firsts)
+        )
+        schema.exempt_from_int8(self, self._dialect.unquantized(self.owner) or set())
 
     def obstacle(self) -> str | None:
         return self._dialect.obstacle(self.owner)

@@ -9,6 +9,9 @@ from hostadam._config import Config
 # Some framework functions work for an optimizer without being told which.
 live: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _listeners: list[Callable[[Config, bool], object]] = []
+# Each is given the optimizer.
+after_building: list[Callable[[Any], object]] = []
+after_each_step: list[Callable[[Any], object]] = []
 
 
 def on_each_change(listener: Callable[[Config, bool], object]) -> None:
@@ -20,6 +23,8 @@ def add(optimizer: Any) -> None:
     optimizer._runner.register()
     live.add(optimizer)
     note_change(optimizer, is_new=True)
+    for listener in after_building:
+        listener(optimizer)
 
 
 def note_change(optimizer: Any, is_new: bool = False) -> None:

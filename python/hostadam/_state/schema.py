@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ FORMAT_KEY = "hostadam_format"
 PLACEMENT_KEY = "hostadam_gpu_state"
 _NEWEST_FORMAT = 2
 
+_exempt: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
 # The binding finds interned keys sooner.
 _FIELDS = {sys.intern(field.key): field for field in _core.STATE_FIELDS}
 
@@ -158,10 +160,21 @@ def precision_for_size(elements: int, precision: Precision) -> Precision:
     return precision._replace(state_dtype="float32") if is_small else precision
 
 
+def exempt_from_int8(optimizer: object, param_ids: set[int]) -> None:
+    """Names the parameters that an optimizer, which keeps them alive, wants float32 moments for."""
+    _exempt[optimizer] = param_ids
+
+
+def is_exempt_from_int8(param: Tensor) -> bool:
+    return any(id(param) in ids for ids in _exempt.values()) if _exempt else False
+
+
 def precision_for(param: Tensor, precision: Precision) -> Precision:
     """A DTensor whose shards would cut int8 blocks gets the next more exact format."""
     if precision.state_dtype != "int8":
         return precision
+    if is_exempt_from_int8(param):
+        return precision._replace(state_dtype="float32")
     precision = precision_for_size(param.numel(), precision)
     is_sharded_int8 = precision.state_dtype == "int8" and shards.is_dtensor(param)
     if is_sharded_int8 and not _shards_whole_blocks(param):

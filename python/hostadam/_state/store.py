@@ -7,7 +7,7 @@ writes. An error before that point changes nothing.
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,22 +64,38 @@ def _unpooled_bytes(entry: State) -> int:
     return sum(part.nbytes for part in host_arrays(entry).values() if pool.block_of(part) is None)
 
 
-def _alternatives(arrays: list[Array], profile: Profile) -> dict[str, int]:
-    """Returns what the same arrays would take with each state_dtype that is allowed."""
-    rest = sum(array.nbytes for array in arrays if array.key not in schema.KEYS_BY_USE["moments"])
-    first_moments = schema.FLOAT_MOMENTS[0], schema.INT8_MOMENTS[0]
-    params = [array.like for array in arrays if array.key in first_moments]
+def in_other_formats(
+    params: Sequence[Tensor], profile: Profile, has_low_bits: Callable[[Tensor], bool]
+) -> list[tuple[dict[str, Any], int]]:
+    """Returns the formats that are allowed, the most exact first, each with the bytes that it takes
+    for the moments of these parameters, and for the low bits of some of them."""
 
-    def nbytes(param: Tensor, name: str) -> float:
-        each = cost.state_bytes(torch.float32, schema.precision_for(param, Precision(name)))
+    def nbytes(param: Tensor, precision: Precision) -> float:
+        dtype = param.dtype if has_low_bits(param) else torch.float32
+        each = cost.state_bytes(dtype, schema.precision_for(param, precision))
         return each * int(shards.local(param).numel())
 
-    return {
-        f"state_dtype={name!r}": rest + int(sum(nbytes(param, name) for param in params))
-        for name in _options.STATE_DTYPES
-        if profile.allows(name)
-        and not any(schema.refusal(param, Precision(name)) for param in params)
-    }
+    formats = [*map(Precision, _options.STATE_DTYPES)]
+    if profile.allows("weight_bits") and any(p.dtype == torch.bfloat16 for p in params):
+        formats += [Precision("int8", bits) for bits in _options.WEIGHT_BITS[1:]]
+    return [
+        (
+            {key: value for key, value in one._asdict().items() if value != 32},
+            int(sum(nbytes(param, one) for param in params)),
+        )
+        for one in formats
+        if profile.allows(one.state_dtype) and not any(schema.refusal(p, one) for p in params)
+    ]
+
+
+def _alternatives(arrays: list[Array], profile: Profile) -> list[tuple[dict[str, Any], int]]:
+    """Returns what the same arrays would take in the other formats."""
+    first_moments = schema.FLOAT_MOMENTS[0], schema.INT8_MOMENTS[0]
+    params = [array.like for array in arrays if array.key in first_moments]
+    with_low_bits = {id(array.like) for array in arrays if array.key in schema.WEIGHT_PRECISION}
+    rest = sum(array.nbytes for array in arrays if array.key in schema.KEYS_BY_USE["amsgrad"])
+    found = in_other_formats(params, profile, lambda param: id(param) in with_low_bits)
+    return [(options, rest + nbytes) for options, nbytes in found] if params else []
 
 
 def _copy(source: Tensor, target: Tensor) -> None:
@@ -114,7 +130,7 @@ class Store:
         """
         sizes = [array.nbytes for array in arrays]
         if checked:
-            memory.check(sum(sizes), {}, alone=True)
+            memory.check(sum(sizes), [], alone=True)
         blocks = _core.allocate_blocks(sizes, self.numa_node)
         if zeroed:
             self._engine.first_touch(blocks)

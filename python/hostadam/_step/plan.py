@@ -67,6 +67,8 @@ class _GroupPlan:
             self._is_plain = False
             self.weights = list(map(shards.local, self.params))
             self.grads = list(map(shards.local_grad, self.params, self.grads))
+        if self.settings.precision.state_dtype == "int8":
+            self._is_plain &= not any(map(schema.is_exempt_from_int8, self.params))
         if not set(map(type, self.grads)).issubset(shards.PLAIN_TYPES):
             self.grads = [read_gradient(g) if layouts.is_opaque(g) else g for g in self.grads]
 

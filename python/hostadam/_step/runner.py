@@ -28,7 +28,7 @@ from hostadam._step.residence import Residence
 from hostadam._step.slow_paths import SlowPathLog
 from hostadam._step.stats import StepTimes
 from hostadam._step.workers import Workers
-from hostadam._torch import watching
+from hostadam._torch import stalls, watching
 from hostadam._weights import pending
 from hostadam._weights.guard import GUARD
 
@@ -101,6 +101,7 @@ class Runner:
         self.synchronize()
         return self.residence.placer.record
 
+    @stalls.timed(stalls.UPDATE)
     def step(self, groups: list[Group], state: States, request: StepRequest) -> None:
         start = time.perf_counter()
         with self.exclusive(state):
@@ -110,8 +111,7 @@ class Runner:
             self.latch.check()
             if self.workers.background is not None or _core.is_any_updating():
                 self._await_earlier_updates(groups)
-            if residence.has_choices:
-                residence.follow(groups, state, is_for_a_step=True)
+            residence.begin_a_step(groups, state)
             plan = self._plan(groups, state, request)
 
             self.grad_norm, norm_seconds = None, 0.0
@@ -152,6 +152,8 @@ class Runner:
 
     def _apply(self, plan: Plan, request: StepRequest, state: States) -> stats.NativeSeconds:
         if isinstance(plan, ReadyPlan):
+            if self.residence.is_hooked:
+                self.residence.note_step(plan.params)
             return self._write(plan, request, None)
         self._prepare(plan)
         if request.segments is not None and self.overlaps_segments:

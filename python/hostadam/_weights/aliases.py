@@ -30,6 +30,7 @@ class Aliases:
 
     def __init__(self) -> None:
         self._addresses: dict[int, int | None] = {}
+        self.unwatched = 0
         self._fsdp2: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def follow(self, params: Iterable[Tensor]) -> None:
@@ -58,4 +59,5 @@ class Aliases:
             is_lent = storage in sent or holders.is_lent_outside_torch(weight)
             if has_aliases or is_lent or last != weight.data_ptr():
                 unwatched.append(i)
+        self.unwatched = len(unwatched)
         return Ways(tensors, unwatched)

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from hostadam import _core
-from hostadam._torch import watching
+from hostadam._torch import stalls, watching
 from hostadam._weights import pending
 
 # No mode is active within these, and checkpointing runs forwards there.
@@ -29,6 +29,8 @@ _BACKWARDS = frozenset([Tensor.backward, torch.autograd.backward, torch.autograd
 _UNWATCHED = (torch.jit.ScriptModule, nn.DataParallel)
 # In evaluation these leave their fast path while a mode is active, which changes their results.
 _MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+_await_every_update = stalls.timed(stalls.UPDATE)(_core.await_every_update)
 
 
 class Guard(TorchFunctionMode):
@@ -47,7 +49,7 @@ class Guard(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func in _BACKWARDS:
-            _core.await_every_update()
+            _await_every_update()
         elif func not in watching.READS_NO_VALUE:
             pending.wait_for_updates_of(args, kwargs)
         return func(*args, **kwargs) if kwargs else func(*args)
@@ -74,7 +76,7 @@ class Guard(TorchFunctionMode):
         watching.put_function_modes(modes)
         if (thread := threading.current_thread()) not in self._hooks:
             # OptimizedModule.__call__ warns that the hook also runs for it, which does no harm.
-            warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there")
+            warnings.filterwarnings("ignore", watching.GLOBAL_HOOK_WARNING)
             self._hooks[thread] = register_module_forward_pre_hook(self._before_forward)
 
     def rest_if_idle(self) -> None:
@@ -93,7 +95,7 @@ class Guard(TorchFunctionMode):
 
     def wait_and_rest(self) -> None:
         try:
-            _core.await_every_update()
+            _await_every_update()
         finally:
             self.rest_if_idle()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hostadam import _core
 from hostadam._gradients.offloaded_gradient import OffloadedGradient
-from hostadam._torch import watching
+from hostadam._torch import stalls, watching
 
 _set_class: Callable[[Any, type], None] = vars(object)["__class__"].__set__
 # This has the class that each watching subclass was made from.
@@ -56,6 +56,7 @@ def _gradient_of(tensor: Tensor) -> Tensor | None:
     return tensor.grad if tensor.is_leaf else None
 
 
+@stalls.timed(stalls.UPDATE)
 def settle(args: Any, kwargs: Any = None) -> None:
     """Waits for the tensors in these nested containers, and gives them their classes back."""
     with _lock, watching.no_torch_functions():

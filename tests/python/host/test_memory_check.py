@@ -61,7 +61,7 @@ def test_no_format_is_suggested_that_fsdp1_would_refuse(machine):
     machine.write({"proc/meminfo": f"MemAvailable: {300 * 1024} kB"})
     optimizer = wanting_400_mib()
     optimizer.param_groups[0]["params"][0]._fsdp_flattened = True
-    with pytest.raises(MemoryError, match="No state_dtype would fit"):
+    with pytest.raises(MemoryError, match="No state_dtype or weight_bits would fit"):
         optimizer.step()
 
 
@@ -70,7 +70,7 @@ def test_cache_counts_as_free(machine, version):
     machine.join_cgroup(version, "/")
     limit(machine, version, "cg", 1024, 1000, cache=380)
     host_memory.check(400 * MIB, {})
-    with pytest.raises(MemoryError, match="No state_dtype would fit"):
+    with pytest.raises(MemoryError, match="No state_dtype or weight_bits would fit"):
         host_memory.check(410 * MIB, {})
 
 

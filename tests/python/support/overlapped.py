@@ -10,6 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import hostadam
 from twins import assert_same_bits, snapshot
 
+# With these, every gradient leaves its device, and sums are those of `Pair.plain_backward`.
+ON_THE_HOST = {"offload_gradients": True, "accumulation_dtype": "float32"}
+
 
 class Awkward(nn.Module):
     """It reads weights outside their modules, ties two, and skips a layer on some steps."""
@@ -47,7 +50,7 @@ class Pair:
             hostadam.AdamW(m.parameters(), **{"lr": 0.01, **options})
             for m in (self.model, self.plain_model)
         )
-        self.ours.overlap(self.model, **dict(overlap))
+        self.ours.overlap(self.model, **{**ON_THE_HOST, **dict(overlap)})
 
     def backward(self, *seeds):
         losses = []

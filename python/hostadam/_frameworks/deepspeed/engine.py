@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hostadam import _options
+from hostadam._advice import voice
 from hostadam._config import NO_OVERLAP, Config
 from hostadam._features import Feature
 from hostadam._frameworks import adoption, notice, switch, table
 from hostadam._frameworks.deepspeed import json_optimizer
 from hostadam._frameworks.deepspeed.route import Route
 from hostadam._frameworks.patching import Function
-from hostadam._frameworks.takeover import counterpart, report, suspended
+from hostadam._frameworks.takeover import counterpart, suspended
 from hostadam._optim import attach
 from hostadam._optim.adam import Adam
 
@@ -152,7 +153,7 @@ def _take_over(configure: Function, engine: Any, client: Any) -> None:
     assert worker is not None
     groups = worker.param_groups
     modes = sorted({"decoupled" if group["decoupled_weight_decay"] else "L2" for group in groups})
-    report(
+    voice.say(
         f"took over {source} as hostadam.{counterpart(worker)}, with {' and '.join(modes)} decay; "
         f"{route.describe()}"
     )
@@ -195,7 +196,7 @@ def _decide(configure: Function, engine: Any, client: Any) -> None:
     # Accelerate would have replaced an optimizer that was not ours with one that DeepSpeed accepts.
     with _any_class_offloads(engine) if is_ours else contextlib.nullcontext():
         configure()
-    report(f"left the optimizer to DeepSpeed, because {reason}")
+    voice.say(f"left the optimizer to DeepSpeed, because {reason}")
 
 
 @table.wraps(
