@@ -8,7 +8,7 @@ LEARNING_RATE = 2e-5
 ALL_LAYERS, VOCABULARY = 32, 128256
 WIDTH, MLP_WIDTH, HEADS, KEY_HEADS = 4096, 14336, 32, 8
 PARAMETERS_A_LAYER = 251_000_000
-README_FLAGS = "--overlap --state-dtype int8 --accumulation-dtype bfloat16"
+README_FLAGS = "--state-dtype int8"
 
 # These are further arguments of TrainingArguments, or "optimizer" for the Trainer itself.
 Arguments = dict[str, Any]
@@ -77,9 +77,16 @@ def _fsdp2(cpu_offload: bool) -> Callable[[Any], Arguments]:
 CEILING, README = "gpu", "readme"
 CONTENDERS = {
     CEILING: Contender("Fused AdamW on the GPU, all in bf16", 8, 0),
-    README: Contender("hostadam, the README's flags", 2.3, 6.2, flags=README_FLAGS),
-    "overlap": Contender("hostadam `--overlap`", 2.3, 14, flags="--overlap"),
-    "plain": Contender("hostadam with no flags", 4.2, 10, flags=""),
+    README: Contender("hostadam `--state-dtype int8`", 2.3, 6.2, flags=README_FLAGS),
+    **{
+        name: Contender(f"The same with `{flags}`", gpu, 6.2, flags=f"{README_FLAGS} {flags}")
+        for name, gpu, flags in (
+            ("overlap", 2.3, "--overlap"),
+            ("all-leave", 2.3, "--offload-gradients true"),
+            ("none-leave", 4.2, "--offload-gradients false"),
+        )
+    },
+    "plain": Contender("hostadam with no flags", 2.3, 12, flags=""),
     "paged": Contender(
         "`paged_adamw_8bit`", 4.2, 2.1, lambda _: {"optim": "paged_adamw_8bit"}, needs_hardware=True
     ),

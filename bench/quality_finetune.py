@@ -30,7 +30,7 @@ SEEDS = (0, 1, 2)
 BATCH, CONTEXT, HELD_OUT_WINDOWS = 4, 24, 128
 REFERENCE, PLAIN = "torch's AdamW, fp32 master weights", "torch's AdamW, all in bf16"
 WIDE = "torch's AdamW, all in fp32"
-SUMMED = {"overlap": True, "accumulation_dtype": "bfloat16"}
+SUMMED = {"offload_gradients": True, "accumulation_dtype": "bfloat16"}
 FORMATS: dict[str, dict[str, Any]] = {
     "hostadam's defaults": {},
     "bfloat16 state": {"state_dtype": "bfloat16"},

@@ -26,7 +26,7 @@ def test_memory_threads_and_descriptors_stay_flat(simulator, overlaps):
     model = nn.Sequential(nn.Linear(16, 256), nn.Tanh(), nn.Linear(256, 256), nn.Linear(256, 16))
     model.to("cuda", torch.bfloat16)
     optimizer = hostadam.AdamW(model.parameters(), max_grad_norm=1.0)
-    optimizer.overlap(model if overlaps else None)
+    optimizer.overlap(model if overlaps else None, offload_gradients=True)
     data = torch.randn(STEPS_PER_EPOCH * 4, 16).bfloat16()
     samples, losses = [], []
     for epoch in range(1, STEPS // STEPS_PER_EPOCH + 1):

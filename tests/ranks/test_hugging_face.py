@@ -138,7 +138,9 @@ def test_the_takeover_on_several_ranks(folder, caplog, way):
         arguments = ["--fsdp", "full_shard auto_wrap", "--fsdp_config", '{"version": 2}']
     elif way != "ddp":
         arguments = deepspeed_arguments(folder, {"device": "cpu"} if "offload" in way else None)
-    run = script(takeover={"overlap": True}, words=["--optim=paged_adamw_8bit"])
+    run = script(
+        takeover={"overlap": True, "state_dtype": "float32"}, words=["--optim=paged_adamw_8bit"]
+    )
     check(folder, run, script(), arguments, 1e-4, dist.get_world_size() if way == "ddp" else 1)
     # The whole run and the resumed one each log one line, on the first rank.
     assert caplog.text.count("hostadam: took over") == (2 if dist.get_rank() == 0 else 0)
@@ -169,7 +171,14 @@ def test_overlap(folder, shards):
         arguments = ["--fsdp", "full_shard auto_wrap", "--fsdp_config", '{"version": 2}']
     arguments = [*arguments, "--gradient_accumulation_steps=2"]
     copies = 1 if shards else dist.get_world_size()
-    check(folder, script(hostadam.AdamW, overlap={}), script(), arguments, 1e-4, copies)
+    check(
+        folder,
+        script(hostadam.AdamW, overlap={"offload_gradients": True}),
+        script(),
+        arguments,
+        1e-4,
+        copies,
+    )
 
 
 def test_overlap_refuses_deepspeed(folder, zero2_with_no_optimizer):

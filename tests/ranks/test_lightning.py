@@ -57,7 +57,7 @@ def fit(make_optimizer, setup, steps, resume=None, save=None, overlap=False):
     task = Task(make_optimizer)
     trainer = lightning.Trainer(max_steps=steps, **{"gradient_clip_val": 0.5, **QUIET, **setup()})
     if overlap:
-        hostadam.overlap(trainer)
+        hostadam.overlap(trainer, offload_gradients=True)
     trainer.fit(task, ckpt_path=resume)
     if save:
         trainer.save_checkpoint(save)

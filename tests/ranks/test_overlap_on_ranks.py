@@ -52,7 +52,7 @@ def test_ddp_rebuilds_its_buckets_with_the_old_ones_freed(late_copies, static_gr
             layers.cuda(), gradient_as_bucket_view=True, static_graph=static_graph
         )
         optimizer = hostadam.AdamW(module.parameters())
-        optimizer.overlap(module if overlaps else None)
+        optimizer.overlap(module if overlaps else None, offload_gradients=True)
         for step in range(5):
             if step == 1:
                 torch.cuda.reset_peak_memory_stats()
@@ -74,7 +74,9 @@ def test_a_ddp_wrapper_that_was_frozen_before_overlap_was_on(views):
         module = DistributedDataParallel(toys.model(), gradient_as_bucket_view=views)
         gc.freeze()
         try:
-            optimizer = hostadam.AdamW(module.parameters(), overlap=overlaps, **SETTINGS)
+            optimizer = hostadam.AdamW(
+                module.parameters(), overlap=overlaps, offload_gradients=overlaps, **SETTINGS
+            )
             assert gc.get_freeze_count() > 0
         finally:
             gc.unfreeze()
@@ -107,7 +109,9 @@ def test_an_unchanged_loop_with_the_option_alone(monkeypatch, name):
 
     def run(overlaps):
         module = toys.model().to(toys.DEVICE) if name == "by hand" else start(name)[0]
-        optimizer = hostadam.AdamW(module.parameters(), **SETTINGS, overlap=overlaps)
+        optimizer = hostadam.AdamW(
+            module.parameters(), **SETTINGS, overlap=overlaps, offload_gradients=overlaps
+        )
         scaler, results = torch.amp.GradScaler(init_scale=4.0), []
         for step in range(4):
             for part in range(2):
@@ -134,7 +138,7 @@ def test_the_next_forward_waits_for_a_long_update(name):
         layers = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.Linear(9, 1 << 20))
         module = WRAPPERS[name][0](layers.to(toys.DEVICE))
         optimizer = hostadam.AdamW(module.parameters(), lr=0.1)
-        optimizer.overlap(module if overlaps else None)
+        optimizer.overlap(module if overlaps else None, offload_gradients=True)
         return toys.train(module, optimizer, range(4))
 
     assert_same(run(True), run(False))
@@ -146,7 +150,7 @@ def test_the_forward_waits_layer_by_layer(simulator, name):
     for module in (*layers, layers) if name == "fsdp2" else ():
         fully_shard(module)
     model = DistributedDataParallel(layers) if name == "ddp" else layers
-    optimizer = hostadam.AdamW(model.parameters(), overlap=True)
+    optimizer = hostadam.AdamW(model.parameters(), overlap=True, offload_gradients=True)
     watch = late_layers.Watch(layers, simulator)
     for _ in range(5):
         model(torch.ones(1, late_layers.WIDTH, device="cuda"))["loss"].backward()
@@ -170,3 +174,85 @@ def test_ddp_is_found_whether_it_comes_before_or_after_the_optimizer():
 
     for wraps_first in (True, False):
         assert_same(run(True, wraps_first), run(False, wraps_first))
+
+
+@pytest.mark.parametrize("alias", [lambda grad: grad, lambda grad: grad.data])
+def test_replicas_stay_equal_if_a_hook_reduces_in_the_background(alias):
+    def run(offloads):
+        module, works = toys.model(torch.bfloat16), []
+        for param in module.parameters():
+            param.register_post_accumulate_grad_hook(
+                lambda p: works.append(dist.all_reduce(alias(p.grad), async_op=True))
+            )
+        optimizer = hostadam.AdamW(module.parameters(), **SETTINGS, offload_gradients=offloads)
+
+        def wait_and_clip():
+            while works:
+                works.pop().wait()
+            torch.nn.utils.clip_grad_norm_(module.parameters(), LIMIT)
+
+        steps = range(10 * dist.get_rank(), 10 * dist.get_rank() + 3)
+        toys.train(module, optimizer, steps, torch.bfloat16, wait_and_clip)
+        return toys.moments(optimizer)
+
+    assert_same(run(True), run(False))
+
+
+def test_ranks_that_send_each_other_a_gradient_do_not_wait_for_each_other():
+    if dist.get_world_size() < 2:
+        pytest.skip("needs two ranks")
+    group, other = dist.new_group(backend="gloo"), 1 - dist.get_rank()
+    weight, received = torch.zeros(8, requires_grad=True), torch.empty(8)
+    _optimizer = hostadam.AdamW([weight], offload_gradients=True)
+    (weight * dist.get_rank()).sum().backward()
+    sending = dist.isend(weight.grad, other, group)
+    dist.recv(received, other, group)
+    sending.wait()
+    assert received.tolist() == [other] * 8
+
+
+def test_replicas_agree_if_only_one_rank_is_short_of_memory():
+    def run(offloads):
+        gc.collect()
+        torch.manual_seed(0)
+        layers = (torch.nn.Linear(512, 512, bias=False) for _ in range(32))
+        module = torch.nn.Sequential(*layers).to(toys.DEVICE, torch.bfloat16)
+        rows = torch.randn(2, 2, 2, 512).to(toys.DEVICE, torch.bfloat16) * (dist.get_rank() + 1e6)
+        module(rows[0, 0]).sum().backward()
+        module.zero_grad()
+        torch.cuda.empty_cache()
+        if offloads and dist.get_rank() == 0:
+            total = torch.cuda.get_device_properties(0).total_memory
+            room = torch.cuda.memory_reserved() + (12 << 20)
+            torch.cuda.set_per_process_memory_fraction(room / total)
+        optimizer = hostadam.AdamW(module.parameters(), offload_gradients=offloads)
+        for micro_batches in rows:
+            optimizer.zero_grad()
+            for batch in micro_batches:
+                module(batch).sum().backward()
+            for param in module.parameters():
+                dist.all_reduce(param.grad)
+            torch.nn.utils.clip_grad_norm_(module.parameters(), 1e-3)
+            optimizer.step()
+        is_short = bool(offloads) and dist.get_rank() == 0
+        assert (optimizer.stats()["host_bytes"]["gradients"] > 0) == is_short
+        return toys.moments(optimizer)
+
+    try:
+        found = run("auto")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_same(found, run(False))
+
+
+def test_an_fsdp2_model_can_move_between_steps():
+    def run(overlaps):
+        module, _ = start("fsdp2")
+        options = {"overlap": overlaps, "offload_gradients": overlaps}
+        optimizer, losses = hostadam.AdamW(module.parameters(), **SETTINGS, **options), []
+        for step in range(3):
+            losses += toys.train(module, optimizer, [step])
+            module.cpu().to(toys.DEVICE)
+        return losses
+
+    assert_same(run(True), run(False))

@@ -155,7 +155,8 @@ class ParameterHooks:
             grad = grad.new_empty_strided(geometry.size, geometry.stride).copy_(grad)
         else:
             grad = cuda_graphs.safe_to_download(grad)
-        is_exact = self.rule.only_if_short and replicas.may_have_copies(param)
+        may_stay = self.rule.only_if_short or self._census is not None
+        is_exact = may_stay and replicas.may_have_copies(param)
         try:
             gradient = HostGradient(self._offloader, self.slot, grad, geometry, is_exact)
         except MemoryError:

@@ -22,7 +22,7 @@ class HostGradient:
         self, offloader: Offloader, slot: Slot, like: Tensor, geometry: Geometry, is_exact: bool
     ) -> None:
         # An exact gradient has the very bits that it would have had on its device. Replicas need
-        # that if each of them decides by itself what stays there.
+        # that if it may have stayed there on another rank.
         self.is_exact = is_exact
         asked = None if is_exact else offloader.sum_dtype
         self._sum_dtype = asked or like.dtype
@@ -147,6 +147,8 @@ class HostGradient:
 
     def bring_back(self, for_good: bool) -> None:
         self._stays_on_the_device |= for_good
+        # Each rank's collective lets go of it at another time.
+        self.is_exact = True
         if self.on_device is None:
             with torch.inference_mode(False):
                 self.on_device = layouts.restrided(self.read(self.geometry), self.geometry.stride)

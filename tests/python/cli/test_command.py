@@ -127,6 +127,7 @@ def test_a_job_with_no_takeover_says_so_once_at_its_end(tmp_path, command, notic
     ("words", "command", "options"),
     [
         ("--overlap true -- job", "job", {"overlap": True}),
+        ("--offload-gradients AUTO job", "job", {"offload_gradients": "auto"}),
         ("--overlap -- true", "true", {"overlap": True}),
         ("--overlap job --overlap -- x", "job --overlap -- x", {"overlap": True}),
         ("--offload_gradients False -- job", "job", {"offload_gradients": False}),

@@ -151,7 +151,7 @@ def test_it_goes_back_when_its_step_is_replaced(caplog, replace, on_the_class):
             optimizer.step()
         return train(optimizer), list(optimizer.state.values())
 
-    check(program, overlap=True)
+    check(program, overlap=True, offload_gradients=True)
     assert caplog.text.count("gave torch.optim.adamw.AdamW back, because its step() has been") == 1
 
 

@@ -207,7 +207,7 @@ def test_a_hyperparameter_that_bitsandbytes_overrides_is_never_lost(monkeypatch,
         return train(optimizer), optimizer.state_dict()["param_groups"]
 
     expected = run()
-    hostadam.enable(overlap=True)
+    hostadam.enable(overlap=True, offload_gradients=True)
     params, groups = run()
     torch.testing.assert_close(params, expected[0])
     assert groups == expected[1]
@@ -235,7 +235,7 @@ def test_options_apply_and_the_line_gives_the_memory_that_is_then_taken(caplog):
     ("accumulation_dtype", "sizes"), [("float32", ["12 MiB", "14 MiB"]), ("bfloat16", ["12 MiB"])]
 )
 def test_overlap_applies_and_the_line_counts_its_gradients(caplog, accumulation_dtype, sizes):
-    hostadam.enable(overlap="true", accumulation_dtype=accumulation_dtype)
+    hostadam.enable(overlap="true", offload_gradients=True, accumulation_dtype=accumulation_dtype)
     param = torch.ones(1024, 1024, dtype=torch.bfloat16, requires_grad=True)
     optimizer = torch.optim.AdamW([param])
     assert re.findall(r"\d+ MiB", caplog.text) == sizes
@@ -284,7 +284,7 @@ def test_there_is_one_switch(caplog):
 
 
 def test_a_lazy_module():
-    hostadam.enable(overlap=True)
+    hostadam.enable(overlap=True, offload_gradients=True)
     model = torch.nn.LazyLinear(2)
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(2):
@@ -292,3 +292,36 @@ def test_a_lazy_module():
         model(torch.ones(3)).sum().backward()
         optimizer.step()
     assert (optimizer.updated_elements, optimizer.stats()["host_bytes"]["gradients"]) == (16, 32)
+
+
+@pytest.mark.parametrize(
+    ("package", "name", "options", "expected"),
+    [
+        ("bitsandbytes.optim", "PagedAdamW8bit", {}, "exp_avg_int8"),
+        ("bitsandbytes.optim", "AdamW32bit", {}, "exp_avg"),
+        ("bitsandbytes.optim", "AdamW8bit", {"state_dtype": "float32"}, "exp_avg"),
+        ("torchao.optim", "AdamW4bit", {}, "exp_avg_int8"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Paged optimizers are not supported")
+def test_the_precision_of_the_state_follows_the_job(package, name, options, expected):
+    hostadam.enable(**options)
+    optimizer = getattr(pytest.importorskip(package), name)([torch.ones(8192, requires_grad=True)])
+    train(optimizer)
+    assert expected in optimizer.state_dict()["state"][0]
+
+
+def test_a_parameter_that_bitsandbytes_keeps_in_32_bits_stays_so(monkeypatch):
+    optim = pytest.importorskip("bitsandbytes").optim
+    monkeypatch.setattr(optim.GlobalOptimManager, "_instance", None)
+    hostadam.enable()
+    model = torch.nn.Sequential(torch.nn.Embedding(64, 64), torch.nn.Linear(64, 64, bias=False))
+    optimizer = optim.AdamW8bit(model.parameters())
+    optimizer.mng.register_module_override(model[0], "weight", {"optim_bits": 32})
+    train(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(optimizer)
+    assert ["exp_avg" in entry for entry in optimizer.state_dict()["state"].values()] == [
+        True,
+        False,
+    ]

@@ -11,7 +11,7 @@ from front_ends import PARAMETERS, Run, execute, hostadam_run, write_config
 
 pytestmark = pytest.mark.frameworks
 
-FLAGS = ["--overlap", "--state-dtype", "int8"]
+FLAGS = ["--overlap", "--offload-gradients"]
 # The first job is unedited, and the second has one changed line and `optim_args`.
 STOCK = {
     "sft": {"dtype": "bfloat16", "optim": "paged_adamw_8bit"},
@@ -24,7 +24,7 @@ import gc, json, runpy, sys
 for stage, config in json.loads(sys.argv[1]):
     if "-from-" in config:
         import hostadam
-        hostadam.enable(overlap=True, state_dtype="int8")
+        hostadam.enable(overlap=True, offload_gradients=True)
     sys.argv[1:] = ["--config", config]
     runpy.run_module(f"trl.scripts.{stage}", run_name="__main__")
     gc.collect()

@@ -101,7 +101,7 @@ def test_gradient_memory_is_freed_during_backward():
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(note)
     optimizer = hostadam.AdamW(model.parameters())
-    optimizer.overlap(model, bytes_in_flight=2 * 64 * 64 * 4)
+    optimizer.overlap(model, offload_gradients=True, bytes_in_flight=2 * 64 * 64 * 4)
     model(torch.ones(64)).sum().backward()
     assert len(alive) == 12
     assert max(alive) <= 3
@@ -115,7 +115,7 @@ def test_new_unfrozen_strided_shared_and_hand_fed_parameters():
         model = nn.ParameterList(views)
         model[3].requires_grad_(False)
         optimizer = hostadam.AdamW(model[:4].parameters(), lr=0.1)
-        optimizer.overlap(model if overlaps else None)
+        optimizer.overlap(model if overlaps else None, offload_gradients=True)
         for step in range(6):
             if step == 2:
                 model[3].requires_grad_()
@@ -146,8 +146,8 @@ def test_turning_it_off_gives_the_gradients_back(move):
 def test_a_dropped_or_replaced_optimizer_lets_go_of_the_model():
     model = Awkward()
     first, second = hostadam.AdamW(model.parameters()), hostadam.AdamW(model.parameters())
-    first.overlap(model)
-    second.overlap(model)
+    first.overlap(model, offload_gradients=True)
+    second.overlap(model, offload_gradients=True)
     model(0).backward()
     second.step()
     second.zero_grad()
@@ -160,7 +160,9 @@ def test_a_dropped_or_replaced_optimizer_lets_go_of_the_model():
 
 def test_the_constructor_turns_it_on_for_a_model_that_is_moved_later_and_for_a_copy(move):
     pair = Pair(lambda m: m)
-    pair.ours = hostadam.AdamW(pair.model.parameters(), lr=0.01, overlap="true")
+    pair.ours = hostadam.AdamW(
+        pair.model.parameters(), lr=0.01, overlap="true", offload_gradients="TRUE"
+    )
     move(pair.model)
     move(pair.plain_model)
     pair.train(batches(2))
@@ -232,4 +234,4 @@ def test_bad_arguments():
         with pytest.raises((TypeError, ValueError), match=message):
             optimizer.overlap(*arguments, **options)
     with pytest.raises(TypeError, match="in your own loop"):
-        hostadam.overlap(model)
+        hostadam.overlap(model, offload_gradients=True)

@@ -53,7 +53,7 @@ def test_dropping_the_model_and_the_optimizer_frees_the_weights(allocated, late_
     late_copies(1000, 1000)
     model = stack().cuda()
     optimizer = hostadam.AdamW(model.parameters())
-    optimizer.overlap(model)
+    optimizer.overlap(model, offload_gradients=True)
     model(torch.ones(1, WIDTH, device="cuda")).sum().backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
     optimizer.step()
@@ -67,7 +67,7 @@ def test_dropping_the_model_and_the_optimizer_frees_the_weights(allocated, late_
 def test_a_loop_that_clips_logs_and_masks_holds_one_gradient_at_a_time(allocated):
     model = stack().cuda()
     optimizer = hostadam.AdamW(model.parameters())
-    optimizer.overlap(model, bytes_in_flight=LAYER_BYTES)
+    optimizer.overlap(model, offload_gradients=True, bytes_in_flight=LAYER_BYTES)
     for _ in range(2):
         model(torch.ones(1, WIDTH, device="cuda")).sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
@@ -81,7 +81,7 @@ def test_a_loop_that_clips_logs_and_masks_holds_one_gradient_at_a_time(allocated
 def test_gradients_are_freed_once_copied_with_no_call_of_ours(allocated, late_copies):
     late_copies(2000, 0)
     model = stack().cuda()
-    optimizer = hostadam.AdamW(model.parameters(), overlap=True)
+    optimizer = hostadam.AdamW(model.parameters(), overlap=True, offload_gradients=True)
     model(torch.ones(1, WIDTH, device="cuda")).sum().backward()
     deadline = time.monotonic() + 30
     while allocated(torch.cuda.memory_allocated) > LAYERS * LAYER_BYTES:
@@ -102,7 +102,7 @@ def test_all_optimizers_share_the_bytes_in_flight(allocated, late_copies):
 def test_a_gradient_larger_than_the_budget_does_not_stall_those_behind_it(simulator):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4096, bias=False)).cuda()
     optimizer = hostadam.AdamW(model.parameters())
-    optimizer.overlap(model, bytes_in_flight=1000)
+    optimizer.overlap(model, offload_gradients=True, bytes_in_flight=1000)
     loss = model(torch.ones(8, device="cuda")).sum()
     simulator.configure(copy_us=50_000)
     loss.backward()
@@ -112,7 +112,7 @@ def test_a_gradient_larger_than_the_budget_does_not_stall_those_behind_it(simula
 def test_accumulating_a_large_gradient_holds_no_other_beside_it_and_its_copy(allocated, simulator):
     model = nn.Sequential(nn.Linear(8 * WIDTH, WIDTH, bias=False), *stack()[:8]).cuda()
     optimizer = hostadam.AdamW(model.parameters())
-    optimizer.overlap(model, bytes_in_flight=4 * LAYER_BYTES)
+    optimizer.overlap(model, offload_gradients=True, bytes_in_flight=4 * LAYER_BYTES)
     simulator.configure(copy_us=20_000)
     for _ in range(2):
         model(torch.ones(1, 8 * WIDTH, device="cuda")).sum().backward()
@@ -148,7 +148,7 @@ def test_lightning_ends_a_fit_with_no_gradient_back_on_the_gpu(allocated):
             return hostadam.AdamW(self.parameters())
 
     trainer = lightning.Trainer(max_epochs=1, devices=1, gradient_clip_val=1.0, barebones=True)
-    hostadam.overlap(trainer, bytes_in_flight=2 * LAYER_BYTES)
+    hostadam.overlap(trainer, offload_gradients=True, bytes_in_flight=2 * LAYER_BYTES)
     trainer.fit(Task(), torch.utils.data.DataLoader(torch.randn(3, WIDTH)))
     assert LAYERS < allocated() / LAYER_BYTES < LAYERS + 4
 
@@ -174,7 +174,7 @@ def test_the_transformers_trainer_saves_resumes_and_ends_with_none_either(alloca
         trainer = Trainer(
             Model(), arguments, train_dataset=data, optimizer_cls_and_kwargs=(hostadam.AdamW, {})
         )
-        hostadam.overlap(trainer, bytes_in_flight=2 * LAYER_BYTES)
+        hostadam.overlap(trainer, offload_gradients=True, bytes_in_flight=2 * LAYER_BYTES)
         trainer.train(checkpoint)
 
     train(2, None)
@@ -218,7 +218,7 @@ def test_a_graph_may_overwrite_a_gradient_at_its_next_replay(graph_class, late_c
 
     model = nn.ParameterList([torch.zeros(5)]).cuda()
     optimizer = hostadam.AdamW(model.parameters(), betas=(0.5, 0.5))
-    optimizer.overlap(model)
+    optimizer.overlap(model, offload_gradients=True)
     late_copies(20_000, 0)
     for value in (2.0, 4.0):
         Graphed.apply(model[0], value).backward()
@@ -274,6 +274,6 @@ def test_what_a_script_does_between_steps_brings_few_gradients_back(action, is_f
         return growth, [(p.detach().cpu(), p.grad.cpu()) for p in model.parameters()]
 
     layer_bytes = 256 * 256 * 4
-    growth, values = run(overlap=True, bytes_in_flight=layer_bytes)
+    growth, values = run(overlap=True, offload_gradients=True, bytes_in_flight=layer_bytes)
     assert growth < 6 * layer_bytes
     assert_same_bits(values, run()[1])

@@ -12,7 +12,7 @@ from torch import nn
 
 import hostadam
 from hostadam._gradients import offloaded_gradient
-from overlapped import GRADIENT_USES, Pair, batches
+from overlapped import GRADIENT_USES, Pair, batches, offloading
 from twins import DTYPES, assert_same_bits, snapshot, through_a_file
 
 
@@ -96,7 +96,7 @@ def test_the_norm_covers_another_optimizers_part_of_the_model(move):
         torch.manual_seed(0)
         model = move(nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 3)))
         other = torch.optim.Muon(model[0].parameters())
-        ours = hostadam.AdamW(model[1].parameters(), overlap=overlaps)
+        ours = hostadam.AdamW(model[1].parameters(), **offloading(overlaps))
         for _ in range(3):
             model(torch.randn(4, 8).to(model[0].weight.device)).square().sum().backward()
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
@@ -115,7 +115,7 @@ def test_any_other_use_gives_torchs_result(move, dtype, name):
     def run(overlaps):
         torch.manual_seed(0)
         model = move(nn.Linear(4, 6, bias=False).to(dtype))
-        optimizer, seen = hostadam.AdamW(model.parameters(), overlap=overlaps), []
+        optimizer, seen = hostadam.AdamW(model.parameters(), **offloading(overlaps)), []
         for _ in range(3):
             x = torch.randint(-4, 5, (4,)).to(model.weight)
             (model(x) * torch.arange(6).to(x)).sum().backward()
@@ -165,7 +165,7 @@ def test_a_loops_own_flat_buffer_stays_its_gradient(move):
     def run(overlaps):
         torch.manual_seed(0)
         model = move(nn.Linear(3, 2))
-        optimizer = hostadam.AdamW(model.parameters(), overlap=overlaps)
+        optimizer = hostadam.AdamW(model.parameters(), **offloading(overlaps))
         flat, held = model.bias.new_zeros(6), torch.zeros_like(model.bias)
         model.weight.grad, model.bias.grad = flat.view(2, 3), held
         for _ in range(2):
@@ -183,7 +183,7 @@ def test_a_gradient_from_before_overlap_still_leaves_the_device(move):
     model = move(nn.Linear(3, 2, bias=False))
     optimizer = hostadam.AdamW(model.parameters())
     for overlapped in (None, model):
-        optimizer.overlap(overlapped)
+        optimizer.overlap(overlapped, offload_gradients=True)
         model(model.weight.new_ones(3)).sum().backward()
     assert optimizer.stats()["host_bytes"]["gradients"] == 24
     assert model.weight.grad.tolist() == [[2.0] * 3] * 2
@@ -203,7 +203,7 @@ def test_another_optimizer_can_use_the_gradients_of_a_dropped_one(move, kind):
 
 def test_dropping_the_model_and_the_optimizer_frees_the_host_gradients_too():
     model = nn.Linear(3, 2)
-    optimizer = hostadam.AdamW(model.parameters(), overlap=True)
+    optimizer = hostadam.AdamW(model.parameters(), **offloading())
     model(torch.ones(3)).sum().backward()
     optimizer.step()
     held = [weakref.ref(t) for t in (model.weight, model.weight.grad.on_host.buffer.tensor)]
@@ -217,7 +217,7 @@ def test_mappings_do_not_grow_with_the_number_of_tensors():
         return len(Path("/proc/self/maps").read_text().splitlines())
 
     model = nn.ParameterList(torch.randn(4) for _ in range(1000))
-    optimizer, before = hostadam.AdamW(model.parameters(), overlap=True), mappings()
+    optimizer, before = hostadam.AdamW(model.parameters(), **offloading()), mappings()
     for _ in range(2):
         torch.cat(list(model)).sum().backward()
     optimizer.step()
@@ -239,9 +239,9 @@ def test_a_gradient_that_a_hook_holds_stays_where_it_is(move, hold, hook_is_olde
     def hook(param):
         held.append(HOLDS[hold](param) if hold else param.grad.clone())
 
-    optimizer = None if hook_is_older else hostadam.AdamW(model.parameters(), overlap=True)
+    optimizer = None if hook_is_older else hostadam.AdamW(model.parameters(), **offloading())
     model.weight.register_post_accumulate_grad_hook(hook)
-    optimizer = optimizer or hostadam.AdamW(model.parameters(), overlap=True)
+    optimizer = optimizer or hostadam.AdamW(model.parameters(), **offloading())
     model(model.weight.new_ones(3)).sum().backward()
     held[0].mul_(7)
     assert model.weight.grad.flatten().tolist() == [7.0 if hold else 1.0] * 6
@@ -251,7 +251,7 @@ def test_a_gradient_that_a_hook_holds_stays_where_it_is(move, hold, hook_is_olde
 def test_clearing_a_gradient_that_has_come_back_waits_for_the_update(simulator):
     def run(overlaps):
         weight = torch.zeros(64, device="cuda", requires_grad=True)
-        optimizer = hostadam.AdamW([weight], overlap=overlaps)
+        optimizer = hostadam.AdamW([weight], **offloading(overlaps))
         for _ in range(3):
             (weight * 2).sum().backward()
             weight.grad.data_ptr()
@@ -266,7 +266,7 @@ def test_clearing_a_gradient_that_has_come_back_waits_for_the_update(simulator):
 
 def test_a_parameter_can_be_swapped_with_another_tensor():
     model = nn.Linear(3, 2)
-    optimizer = hostadam.AdamW(model.parameters(), overlap=True, lr=1, weight_decay=0)
+    optimizer = hostadam.AdamW(model.parameters(), lr=1, weight_decay=0, **offloading())
     other, before = nn.Parameter(torch.zeros(2)), model.bias.detach().clone()
     model(torch.ones(3)).sum().backward()
     optimizer.step()
@@ -279,7 +279,7 @@ def test_a_compiled_function_may_call_backward_and_step():
     def run(overlaps):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2))
-        optimizer = hostadam.AdamW(model.parameters(), overlap=overlaps)
+        optimizer = hostadam.AdamW(model.parameters(), **offloading(overlaps))
 
         @torch.compile(backend="eager")
         def train():

@@ -8,7 +8,7 @@ import hostadam
 from hostadam import _core
 from twins import DTYPES, assert_same_bits, snapshot, through_a_file
 
-SETTINGS = {"overlap": True, "accumulation_dtype": "BF16"}
+SETTINGS = {"overlap": True, "offload_gradients": True, "accumulation_dtype": "BF16"}
 
 
 def test_it_takes_two_bytes_and_is_right_on_average_where_torchs_sum_stalls(move):
@@ -52,7 +52,9 @@ def test_the_norm_is_that_of_the_stored_sum_on_every_instruction_set(
         monkeypatch.setenv("HOSTADAM_ISA", isa)
         torch.manual_seed(0)
         param = nn.Parameter(torch.zeros(9001, dtype=dtype))
-        optimizer = hostadam.AdamW([param], overlap=True, accumulation_dtype=accumulation_dtype)
+        optimizer = hostadam.AdamW(
+            [param], offload_gradients=True, accumulation_dtype=accumulation_dtype
+        )
         for _ in range(3):
             (param * torch.randn(9001).to(dtype)).sum().backward()
         norms.add(norm := param.grad.norm(dtype=torch.float64).item())

@@ -56,7 +56,7 @@ def train_with_transformers(folder, overlaps, fails_at=None, extras=(), **settin
         callbacks=[watch],
     )
     if overlaps:
-        hostadam.overlap(trainer)
+        hostadam.overlap(trainer, offload_gradients=True)
     trainer.train()
     norms = [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
     return trainer.optimizer.optimizer, norms, watch.summary
@@ -96,7 +96,7 @@ def test_a_trl_trainer(tmp_path):
         arguments._n_gpu = 1
         trainer = trl.DPOTrainer(str(tmp_path / "model"), args=arguments, train_dataset=pairs)
         if overlaps:
-            hostadam.overlap(trainer)
+            hostadam.overlap(trainer, offload_gradients=True)
         kinds = set()
         trainer.create_optimizer().register_step_pre_hook(
             lambda *_: kinds.add(type(trainer.model.lm_head.weight.grad).__name__)
@@ -142,7 +142,7 @@ def fit(task, overlaps, **settings):
 
     trainer = lightning.Trainer(max_epochs=3, devices=1, barebones=True, **settings)
     if overlaps:
-        hostadam.overlap(trainer)
+        hostadam.overlap(trainer, offload_gradients=True)
         # ddp_spawn pickles the trainer.
         trainer.callbacks = pickle.loads(pickle.dumps(trainer.callbacks))
     trainer.fit(task, torch.utils.data.DataLoader(range(5)))
@@ -190,10 +190,10 @@ def test_accelerator_and_fabric(name):
         model, helper = Awkward(), Fabric(devices=1) if name == "Fabric" else Accelerator()
         optimizer = hostadam.AdamW(model.parameters(), lr=0.01, eps=1e-4)
         if overlaps and "prepared" not in name:
-            hostadam.overlap(helper)
+            hostadam.overlap(helper, offload_gradients=True)
         model, wrapper = (helper.setup if name == "Fabric" else helper.prepare)(model, optimizer)
         if overlaps and "prepared" in name:
-            hostadam.overlap(helper)
+            hostadam.overlap(helper, offload_gradients=True)
         for seed in range(3):
             wrapper.zero_grad()
             helper.backward(model(seed))

@@ -81,7 +81,7 @@ def test_an_optimizer_for_each_parameter_adds_no_pinned_memory_stream_or_thread(
 
     def usage_after_stepping(some):
         for optimizer in some:
-            optimizer.overlap(model if overlaps else None)
+            optimizer.overlap(model if overlaps else None, offload_gradients=True)
             (param,) = optimizer.param_groups[0]["params"]
             param.sum().backward()
             optimizer.step()

@@ -125,7 +125,7 @@ def test_torchaos_float8_weight_goes_to_the_kernel(overlaps):
         convert_to_float8_training(model, config=config, module_filter_fn=lambda _, n: n == "0")
         optimizer = kind(model.parameters(), lr=0.01, eps=1e-4)
         if overlaps and kind is hostadam.AdamW:
-            optimizer.overlap(model)
+            optimizer.overlap(model, offload_gradients=True)
         for _ in range(3):
             optimizer.zero_grad()
             model[1](model[0](torch.randn(16, 16)).double()).square().mean().backward()

@@ -88,7 +88,13 @@ def test_the_models_weight_is_the_truth_and_a_nan_stays_one(dtype):
 def test_there_is_one_norm_and_one_decision_to_skip():
     plain, split = (Pair(nn.Module.cuda, max_grad_norm=0.05, eps=1e-4) for _ in range(2))
     split.model.load_state_dict(plain.plain_model.state_dict())
-    settings = {"lr": 0.01, "eps": 1e-4, "max_grad_norm": 0.05, "overlap": True}
+    settings = {
+        "lr": 0.01,
+        "eps": 1e-4,
+        "max_grad_norm": 0.05,
+        "overlap": True,
+        "offload_gradients": True,
+    }
     optimizer = hostadam.AdamW(split.model.parameters(), gpu_state_bytes="40KiB", **settings)
     for model, stepper in ((split.model, optimizer), (plain.plain_model, plain.plain)):
         for seed in range(4):
@@ -127,7 +133,12 @@ def test_a_resumed_or_copied_run_has_the_same_places_and_bits(state_dtype, budge
     def start():
         torch.manual_seed(0)
         model = Awkward().to("cuda", torch.bfloat16)
-        settings = {"gpu_state_bytes": budget, "state_dtype": state_dtype, "overlap": True}
+        settings = {
+            "gpu_state_bytes": budget,
+            "state_dtype": state_dtype,
+            "overlap": True,
+            "offload_gradients": True,
+        }
         return model, hostadam.AdamW(list(model.parameters())[::-1], lr=0.01, **settings)
 
     def run(model, optimizer):
@@ -196,7 +207,9 @@ def test_the_layers_that_the_forward_needs_first_are_kept_with_their_gradients()
     layers = [nn.Linear(64, 64, bias=False) for _ in range(5)]
     model = nn.Sequential(*layers).cuda()
     backwards = [layer.weight for layer in reversed(layers)]
-    optimizer = hostadam.AdamW(backwards, gpu_state_bytes="120KiB", overlap=True)
+    optimizer = hostadam.AdamW(
+        backwards, gpu_state_bytes="120KiB", overlap=True, offload_gradients=True
+    )
     for _ in range(2):
         optimizer.zero_grad()
         model(torch.ones(64, device="cuda")).sum().backward()
@@ -231,7 +244,9 @@ def test_a_frozen_layer_gives_its_place_to_another():
     def run(budget):
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4))).cuda()
-        optimizer = hostadam.AdamW(model.parameters(), gpu_state_bytes=budget, overlap=True)
+        optimizer = hostadam.AdamW(
+            model.parameters(), gpu_state_bytes=budget, overlap=True, offload_gradients=True
+        )
         for step in range(4):
             model[0].requires_grad_(step < 2)
             model(torch.ones(64, device="cuda")).sum().backward()

@@ -14,6 +14,11 @@ from twins import assert_same_bits, snapshot
 ON_THE_HOST = {"offload_gradients": True, "accumulation_dtype": "float32"}
 
 
+def offloading(is_on=True):
+    """Returns the options of an optimizer that overlaps with all its gradients on the host."""
+    return {"overlap": True, **ON_THE_HOST} if is_on else {}
+
+
 class Awkward(nn.Module):
     """It reads weights outside their modules, ties two, and skips a layer on some steps."""
 
