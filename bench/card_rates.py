@@ -11,14 +11,10 @@ from pathlib import Path
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attention
 
+from hostadam._cli import this_machine
+
 CARDS = json.loads((Path(__file__).parents[1] / "tests/simulated_gpu/cards.json").read_text())
 SIDE, REPEATS, RAM_BYTES = 8192, 8, 2 << 30
-COST_MODEL_RATES = {
-    "gpu_flops": ("TFLOPS, a large product", 1e12),
-    "gpu_bandwidth": ("GB/s, GPU memory", 1e9),
-    "link_bandwidth": ("GB/s, down", 1e9),
-    "host_bandwidth": ("GB/s, RAM", 1e9),
-}
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -71,8 +67,8 @@ def main() -> None:
     args = parser.parse_args()
     header, *rows = found = table()
     if args.json:
-        rates = {name: float(rate) for name, rate, *_ in rows}
-        machine = {key: rates[name] * unit for key, (name, unit) in COST_MODEL_RATES.items()}
+        # estimates.py thus checks the quick measurement that `hostadam plan` makes.
+        machine = {name: measure() for name, measure in this_machine.RATES.items()}
         args.json.write_text(json.dumps({"tables": [found], "machine": machine}))
     harness.print_table(header, rows)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from hostadam import _core
+from hostadam._cli import this_machine
 from hostadam._features import Feature
 from hostadam._frameworks import table, takeover
 from hostadam._frameworks.deepspeed import releases
@@ -34,7 +35,9 @@ class Finding(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    parser.add_argument(
+        "--all", action="store_true", help="also lists the patches of frameworks that work"
+    )
 
 
 def _processor() -> Iterator[Finding]:
@@ -62,10 +65,10 @@ def _processor() -> Iterator[Finding]:
 
 
 def _memory() -> Iterator[Finding]:
-    for room in memory.rooms():
-        found = f"{memory.gib(room.free_bytes)} free under {room.limit}"
-        params = room.free_bytes / cost.state_bytes(torch.bfloat16, Precision())
-        yield Finding("memory", f"{found}: float32 state for {params / 1e9:.1f}B bf16 parameters")
+    room = this_machine.free_ram()
+    found = f"{memory.gib(room.free_bytes)} free under {room.limit}"
+    params = room.free_bytes / cost.state_bytes(torch.bfloat16, Precision())
+    yield Finding("memory", f"{found}: float32 state for {params / 1e9:.1f}B bf16 parameters")
     setting = "/sys/kernel/mm/transparent_hugepage/enabled"
     mode = "".join(re.findall(r"\[(\w+)\]", system.read(setting))) or "not offered"
     advice = (
@@ -99,7 +102,7 @@ def _software() -> Iterator[Finding]:
         yield Finding(name, version, releases.advice(version) if name == "deepspeed" else "")
 
 
-def _patches() -> Iterator[Finding]:
+def _patches(lists_all: bool) -> Iterator[Finding]:
     """Imports each framework that is installed, to see whether its patches apply."""
     table.switch(set(Feature))
     for patch in table.PATCHES:
@@ -113,7 +116,8 @@ def _patches() -> Iterator[Finding]:
             continue
         if patch.status is table.Status.MISSING:
             advice = "Use the release that hostadam is tested with, and report this output."
-        yield Finding("patch", f"{name}: {patch.status.value}, {patch.reason}", advice)
+        if advice or lists_all:
+            yield Finding("patch", f"{name}: {patch.status.value}, {patch.reason}", advice)
 
 
 def _self_test(device: str) -> Finding:
@@ -149,12 +153,12 @@ def _speed(device: str) -> Finding:
     return Finding("speed", f"{found}: {7e9 / rate:.1f} s to update 7B on this rank")
 
 
-def findings() -> Iterator[Finding]:
+def findings(lists_all: bool) -> Iterator[Finding]:
     devices = ["cpu"]
     if torch.cuda.is_available():
         torch.cuda.init()
         devices.append("cuda")
-    yield from (*_processor(), *_memory(), *_software(), *_patches())
+    yield from (*_processor(), *_memory(), *_software(), *_patches(lists_all))
     for device in devices:
         yield (result := _self_test(device))
         if not result.failed:
@@ -166,7 +170,7 @@ def findings() -> Iterator[Finding]:
 
 def main(args: argparse.Namespace) -> None:
     failed = False
-    for finding in findings():
+    for finding in findings(args.all):
         print(f"{finding.topic:17}{finding.found}", flush=True)
         if finding.advice:
             print(f"{'':17}-> {finding.advice}")

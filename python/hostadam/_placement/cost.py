@@ -1,7 +1,7 @@
 """The one model of the bytes that a job takes, and of the seconds of its whole step.
 
-`hostadam plan`, the lines that the takeover logs and the memory check all ask it. Activations and
-the communication between ranks are left out. docs/memory.md has the assumptions.
+`hostadam plan`, the lines that the takeover logs and the memory check all ask it. The
+communication between ranks is left out. docs/plan.md has the assumptions.
 """
 
 import functools
@@ -14,9 +14,9 @@ import torch
 from hostadam import _core
 from hostadam._config import Config
 from hostadam._options import Precision
-from hostadam._placement import gpu_budget, placement, seconds
+from hostadam._placement import fit, gpu_budget, placement, seconds
 from hostadam._placement.job import Job, Model
-from hostadam._placement.placement import Place, Shard, Side
+from hostadam._placement.placement import Shard, Side
 from hostadam._placement.seconds import Traffic
 from hostadam._state import schema
 
@@ -29,11 +29,13 @@ _GPU_LANE_TRAFFIC = 100
 
 
 class Cost(NamedTuple):
-    """The bytes on each GPU, those of all ranks on the host, and the seconds of a whole step."""
+    """The peak bytes on each GPU, those of all ranks on the host, and the seconds of a step."""
 
     gpu_bytes: int
     host_bytes: int
     step_seconds: float
+    # hostadam sends this share of the gradients to the host in each micro-batch.
+    offloaded_share: float = 0
 
 
 def state_bytes(dtype: torch.dtype, precision: Precision, amsgrad: bool = False) -> float:
@@ -60,21 +62,21 @@ def deepspeed_buffers(stage: int, dtype: torch.dtype, accumulates: bool) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _elements_by_place(model: Model, ranks: int, config: Config) -> Counter[Place]:
+def _elements_by_side(model: Model, ranks: int, budget: int) -> Counter[Side]:
+    """Counts where each rank's elements have their state, with this much of the GPU for it."""
     shards = [Shard(math.ceil(size / ranks), model.torch_dtype) for size in model.tensors]
-    found = Counter[Place]()
-    for shard, place in zip(shards, placement.choose(shards, config).places, strict=True):
-        found[place] += shard.elements
+    places, found = placement.choose(shards, Config(gpu_state_bytes=budget)).places, Counter[Side]()
+    for shard, place in zip(shards, places, strict=True):
+        found[place.state] += shard.elements
     return found
 
 
-def _resident_gradients(job: Job, elements: float) -> float:
-    """A new gradient exists beside the earlier one to which it is added."""
-    return job.width * (elements + job.model.largest * (job.accumulates + job.model.is_tied))
-
-
 def _without_state(job: Job) -> float:
-    return job.width * job.weight_elements + _resident_gradients(job, job.gradient_elements)
+    """The peak while all gradients stay. It comes in the loss, or else at the end of backward,
+    where a new gradient exists beside the earlier one to which it is added."""
+    at_the_end = job.width * job.model.largest * (job.accumulates + job.model.is_tied)
+    gradients = job.width * job.gradient_elements
+    return job.weight_bytes + gradients + max(job.activation_bytes, at_the_end)
 
 
 def with_hostadam(job: Job, config: Config) -> Cost:
@@ -86,43 +88,44 @@ def with_hostadam(job: Job, config: Config) -> Cost:
         traffic = 2 * held + buffers + 4 + 2 * width
         return _with_deepspeed(job, held + buffers, traffic, config.overlap, _core.RING_BYTES)
 
-    offloads = config.offloads_gradients and job.gradients_can_leave
-    wish = Config(offload_gradients=offloads, gpu_state_bytes=config.gpu_state_bytes)
-    places = _elements_by_place(model, round(model.params / job.state_elements), wish)
-    kept = sum(count for place, count in places.items() if place.state is Side.DEVICE)
-    offloaded = sum(count for place, count in places.items() if place.gradient is Side.HOST)
+    budget = fit.state_budget(job, config)
+    kept = _elements_by_side(model, round(model.params / job.state_elements), budget)[Side.DEVICE]
     on_host = max(job.state_elements - kept, 0)
+    gpu_state = kept * state_bytes(model.torch_dtype, Precision())
+    gpu_state += gpu_budget.temporary_bytes(budget) if kept else 0
+    offloaded = fit.leaving_gradients(job, config, on_host, taken=gpu_state + width * kept)
 
     held = state_bytes(model.torch_dtype, precision)
     summed = sum_bytes(model.torch_dtype, config, job.accumulates)
     # The largest gradient waits beside those in flight, while backward makes the next one.
-    waiting = config.bytes_in_flight + width * (model.largest * (1 + model.is_tied))
-    gradients = _resident_gradients(job, on_host)
-    if offloads:
-        gradients = min(gradients, waiting + width * model.next_largest)
-    on_gpu = width * job.weight_elements + gradients
-    if kept:
-        on_gpu += kept * (state_bytes(model.torch_dtype, Precision()) + width)
-        on_gpu += gpu_budget.temporary_bytes(config.gpu_state_bytes)
+    waiting = fit.bytes_in_flight(job, config) + width * (model.largest * (1 + model.is_tied))
+    on_gpu = _without_state(job)
+    if offloaded:
+        staying = job.weight_bytes + width * (job.gradient_elements - offloaded)
+        in_the_loss = job.activation_bytes + waiting - width * model.largest * model.is_tied
+        on_gpu = min(on_gpu, staying + max(in_the_loss, waiting + width * model.next_largest))
 
     # The kernel reads and writes the state and the weight, which crosses the link both ways.
-    update = Traffic(2 * held + 2 * width + (summed if offloads else width), width, width)
+    with_its_sum = Traffic(2 * held + 2 * width + summed, width, width)
+    with_its_gradient = Traffic(2 * held + 3 * width, 2 * width, width)
     step = seconds.Step(
         job,
-        host_update=seconds.on_the_host(job, on_host, update._replace(down=(2 - offloads) * width)),
+        host_update=seconds.on_the_host(job, offloaded, with_its_sum)
+        + seconds.on_the_host(job, on_host - offloaded, with_its_gradient),
         gpu_update=kept * _GPU_LANE_TRAFFIC / job.machine.gpu_bandwidth,
         overlaps=config.overlap,
         offloaded=offloaded,
         sum_bytes=summed,
         waiting_bytes=waiting,
     )
-    host_bytes = held * on_host + summed * min(offloaded, on_host) + _core.RING_BYTES
-    return Cost(round(on_gpu), round(job.machine.gpus * host_bytes), step.seconds)
+    host_bytes = job.machine.gpus * (held * on_host + summed * offloaded + _core.RING_BYTES)
+    share = offloaded / job.gradient_elements
+    return Cost(round(on_gpu + gpu_state), round(host_bytes), step.seconds, share)
 
 
 def _with_deepspeed(job: Job, held: float, traffic: float, overlaps: bool, ring: int = 0) -> Cost:
     """Stages 2 and 3 move each gradient to the host as soon as it is reduced."""
-    on_gpu = _without_state(job) if job.zero_stage == 1 else job.width * job.weight_elements
+    on_gpu = _without_state(job) if job.zero_stage == 1 else job.weight_bytes + job.activation_bytes
     update = seconds.on_the_host(job, job.state_elements, Traffic(traffic, 0, job.width))
     # Each later micro-batch's sum goes up, is added to and comes down, while the GPU mostly waits.
     crossings = 1 if job.zero_stage == 1 else 2 * job.micro_batches - 1
@@ -146,12 +149,12 @@ def on_the_gpu(job: Job) -> Cost:
     return Cost(round(_without_state(job) + state), 0, seconds.Step(job, gpu_update=update).seconds)
 
 
-def paged_8bit(job: Job, gpu_room: float) -> Cost:
-    """bitsandbytes keeps on the GPU the state that fits in `gpu_room`, and pages the rest in and
-    out at each step. It does not take DTensors, so nothing is sharded."""
+def paged_8bit(job: Job) -> Cost:
+    """bitsandbytes keeps on the GPU the state that fits, and pages the rest in and out at each
+    step. It does not take DTensors, so nothing is sharded."""
     job = job._replace(sharding="ddp")
     fixed, state = _without_state(job), _PAGED_STATE_BYTES * job.state_elements
-    paged = min(max(fixed + state - gpu_room, 0), state)
+    paged = min(max(fixed + state + fit.CONTEXT_BYTES - job.machine.gpu_memory, 0), state)
     step = seconds.Step(
         job,
         host_update=2 * seconds.on_the_host(job, paged, Traffic(0, 1, 0)),

@@ -4,123 +4,129 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from hostadam import _options
 from hostadam._config import Config
-from hostadam._host.memory import GIB
-from hostadam._placement import cost
+from hostadam._options import AUTO
+from hostadam._placement import cost, fit
 from hostadam._placement.cost import Cost
-from hostadam._placement.job import Job
+from hostadam._placement.job import Job, Model
 
-# A budget on the GPU has to bring the host's bytes down to this share.
-_WORTHWHILE = 0.95
-# The fp32 sum of micro-batches is chosen unless bfloat16 brings the step down to this share.
-_WORTH_A_NARROW_SUM = 0.98
-
-
-class Room(NamedTuple):
-    """The bytes that the weights, the gradients and the state may take, beside the headroom."""
-
-    gpu_bytes: float
-    host_bytes: float
-
-    def short_of(self, need: Cost) -> list[str]:
-        needs = {"GPU": need.gpu_bytes > self.gpu_bytes, "host": need.host_bytes > self.host_bytes}
-        return [name for name, is_short in needs.items() if is_short]
+# A flag that the job fits without has to make the step this many times as fast.
+_NOTICEABLE = 1.05
+_MOST_SHOWN = 4
+_SIZES = range(10**7, 10**13, 10**7)
 
 
 class Candidate(NamedTuple):
-    """One way to run the job."""
+    """One way to run the job with hostadam."""
 
-    sharding: str
+    job: Job
     config: Config
     cost: Cost
 
+    @staticmethod
+    def of(job: Job, config: Config) -> "Candidate":
+        return Candidate(job, config, cost.with_hostadam(job, config))
 
-def _configs(job: Job, overlap: bool) -> Iterator[Config]:
-    if overlap and job.zero_stage in (1, 2) and job.machine.gpus > 1:
-        return
-    is_bf16 = job.model.dtype == "bfloat16" and not job.zero_stage
-    for offloads, state_dtype, weight_bits, accumulation_dtype in itertools.product(
-        [None, not overlap] if job.gradients_can_leave else [None],
-        [name for name in _options.STATE_DTYPES if name != "int8" or not job.zero_stage],
-        _options.WEIGHT_BITS if is_bf16 else [32],
-        _options.ACCUMULATION_DTYPES if is_bf16 and job.accumulates else ["float32"],
-    ):
-        formats = Config(state_dtype, weight_bits, accumulation_dtype=accumulation_dtype)
-        config = dataclasses.replace(formats, overlap=overlap, offload_gradients=offloads)
-        if accumulation_dtype == "float32" or (
-            config.offloads_gradients and job.gradients_can_leave
-        ):
-            yield config
+    @property
+    def short_of(self) -> list[str]:
+        return fit.short_of(self.job, self.cost.gpu_bytes, self.cost.host_bytes)
+
+    @property
+    def rounding(self) -> tuple[int, ...]:
+        """Orders the formats from the most exact to the least."""
+        bits, state = self.config.weight_bits, _options.STATE_DTYPES.index(self.config.state_dtype)
+        return bits == 16, state, bits == 24, self.config.accumulation_dtype != AUTO
 
 
-def _with_spare_gpu_memory(job: Job, config: Config, room: Room) -> Candidate:
-    """Gives `gpu_state_bytes` the whole GiBs that are left, as far as they relieve the host."""
-
-    def with_gib(size: int) -> Candidate:
-        larger = dataclasses.replace(config, gpu_state_bytes=size * GIB)
-        return Candidate(job.sharding, larger, cost.with_hostadam(job, larger))
-
-    plain = with_gib(0)
-    if math.isinf(room.gpu_bytes) or job.zero_stage:
-        return plain
-    # The budget includes the gradients of its tensors, so it may exceed what is left now.
-    sizes = range(int(room.gpu_bytes // GIB) + 1)
-    most = bisect.bisect_right(sizes, room.gpu_bytes, key=lambda n: with_gib(n).cost.gpu_bytes) - 1
-    host_bytes = with_gib(max(most, 0)).cost.host_bytes
-    if host_bytes > _WORTHWHILE * plain.cost.host_bytes:
-        return plain
-    # Once it holds everything, a larger budget changes nothing.
-    least = bisect.bisect_left(
-        sizes[:most], -host_bytes, key=lambda n: -with_gib(n).cost.host_bytes
-    )
-    found = with_gib(least)
-    return found if found.cost.gpu_bytes <= room.gpu_bytes else with_gib(most)
+def _configs(job: Job, overlaps: list[bool]) -> Iterator[Config]:
+    is_ours, dtype = not job.zero_stage, job.model.dtype
+    can_overlap = job.zero_stage not in (1, 2) or job.machine.gpus == 1
+    can_narrow = dtype == "float32" and job.gradients_can_leave
+    choices: dict[str, list[Any]] = {
+        "state_dtype": [name for name in _options.STATE_DTYPES if name != "int8" or is_ours],
+        "weight_bits": [*_options.WEIGHT_BITS] if dtype == "bfloat16" and is_ours else [32],
+        "accumulation_dtype": [AUTO, "bfloat16"] if can_narrow else [AUTO],
+        "overlap": [overlap for overlap in overlaps if can_overlap or not overlap],
+        "offload_gradients": [AUTO, True] if job.gradients_can_leave else [AUTO],
+        "gpu_state_bytes": [0, AUTO] if is_ours and math.isfinite(job.machine.gpu_memory) else [0],
+    }
+    for values in itertools.product(*choices.values()):
+        yield Config(**dict(zip(choices, values, strict=True)))
 
 
 def _rank(candidate: Candidate) -> tuple[float, ...]:
-    """Orders by the coarsest rounding first, and then by speed. torch itself sums micro-batches in
-    the model's dtype, so a bfloat16 sum is no rounding that the job has not asked for."""
-    config, seconds = candidate.config, candidate.cost.step_seconds
-    if config.accumulation_dtype == "float32":
-        seconds *= _WORTH_A_NARROW_SUM
-    state = _options.STATE_DTYPES.index(config.state_dtype)
-    return config.weight_bits == 16, state, config.weight_bits == 24, seconds
+    config = candidate.config
+    flags = len(config.changes("overlap", "gpu_state_bytes"))
+    seconds = candidate.cost.step_seconds * _NOTICEABLE**flags
+    return *candidate.rounding, config.offloads_gradients, seconds
 
 
-def ranked(jobs: list[Job], room: Room, overlaps: list[bool]) -> list[Candidate]:
+def ranked(jobs: list[Job], overlaps: list[bool]) -> list[Candidate]:
     """Returns every candidate, the best first. The jobs differ only in their sharding."""
-    candidates = [
-        _with_spare_gpu_memory(job, config, room)
-        for job, overlap in itertools.product(jobs, overlaps)
-        for config in _configs(job, overlap)
-    ]
+    candidates = [Candidate.of(job, config) for job in jobs for config in _configs(job, overlaps)]
     if not candidates:
         raise ValueError("on several GPUs, overlap under DeepSpeed needs --sharding zero3")
     return sorted(candidates, key=_rank)
 
 
-def alternatives(candidates: list[Candidate], room: Room) -> list[Candidate]:
-    """Takes the schedule that comes nearest to fitting, and lists each of its formats that saves
-    host memory over all the better ones. Each other schedule gets its best candidate."""
+def nearest(candidates: list[Candidate]) -> Candidate:
+    """Returns the first that fits, or else the one that lacks the least, on the GPU above all."""
 
-    def excess(candidate: Candidate) -> tuple[float, float]:
-        gpu_bytes, host_bytes, _ = candidate.cost
-        return max(gpu_bytes - room.gpu_bytes, 0), max(host_bytes - room.host_bytes, 0)
+    def lack(candidate: Candidate) -> tuple[float, float]:
+        on_gpu, on_host, short = *candidate.cost[:2], candidate.short_of
+        # A flag that saves next to nothing would only confuse the advice.
+        saving = _NOTICEABLE**candidate.config.offloads_gradients
+        return on_gpu * saving * ("GPU" in short), (on_gpu + on_host) * bool({*short} - {"GPU"})
 
-    def schedule(candidate: Candidate) -> tuple[str, bool, bool]:
-        return candidate.sharding, candidate.config.overlap, candidate.config.offloads_gradients
+    return min(candidates, key=lack)
 
-    nearest = sorted(candidates, key=excess)
-    shown: list[Candidate] = []
-    for candidate in candidates:
-        is_smaller = not shown or candidate.cost.host_bytes < shown[-1].cost.host_bytes
-        if candidate is nearest[0] or (schedule(candidate) == schedule(nearest[0]) and is_smaller):
-            shown.append(candidate)
-    for candidate in nearest:
-        if schedule(candidate) not in map(schedule, shown):
-            shown.append(candidate)
-    return shown
+
+def alternatives(candidates: list[Candidate], chosen: Candidate) -> list[Candidate]:
+    """Returns `chosen` and a few others that tell the user something: those with no flags, with
+    another sharding, with the formats on either side, and with more flags for speed."""
+
+    def with_its_schedule(one: Candidate) -> bool:
+        names = "overlap", "offload_gradients", "gpu_state_bytes"
+        return one.job is chosen.job and one.config.changes(*names) == chosen.config.changes(*names)
+
+    formats = list(filter(with_its_schedule, candidates))
+    host_bytes = chosen.cost.host_bytes
+    larger = [one for one in formats if one.rounding < chosen.rounding]
+    smaller = [one for one in formats if _NOTICEABLE * one.cost.host_bytes < host_bytes]
+    alike = [one for one in candidates if one.rounding == chosen.rounding]
+    alike = [one for one in alike if not one.config.offloads_gradients]
+    own = [one for one in alike if one.job is chosen.job]
+    plain = dataclasses.replace(Config(), overlap=min(one.config.overlap for one in candidates))
+    others = [
+        Candidate.of(chosen.job, plain),
+        next((one for one in alike if one.job is not chosen.job), None),
+        min(larger, key=lambda one: one.cost.host_bytes, default=None),
+        min(own, key=lambda one: one.cost.step_seconds),
+        next(iter(smaller), None),
+    ]
+    distinct = {chosen.cost: chosen}
+    for one in filter(None, others):
+        distinct.setdefault(one.cost, one)
+    return list(distinct.values())[:_MOST_SHOWN]
+
+
+def _most(values: range, job_with: Callable[[int], Job], config: Config) -> int:
+    def is_too_many(value: int) -> bool:
+        return bool(Candidate.of(job_with(value), config).short_of)
+
+    fitting = bisect.bisect_left(values, True, key=is_too_many)
+    return values[fitting - 1] if fitting else 0
+
+
+def most_tokens(job: Job, config: Config) -> int:
+    """Returns the longest micro-batch that fits among those shorter than the job's, or 0."""
+    return _most(range(64, job.tokens, 64), lambda tokens: job._replace(tokens=tokens), config)
+
+
+def most_params(job: Job, config: Config) -> int:
+    """Returns the size of the largest usual language model that fits in the job's place, or 0."""
+    return _most(_SIZES, lambda n: job._replace(model=Model.of_size(n, job.model.dtype)), config)

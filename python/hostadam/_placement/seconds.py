@@ -8,8 +8,6 @@ from hostadam._placement.job import Job
 # products move for each token and each unit of a layer's width, and the time to launch a layer.
 _ELEMENTWISE_BYTES = 600
 _LAUNCH_SECONDS = 3.5e-3
-# With checkpointing, backward runs the forward again and then does twice its work.
-_FORWARD_SHARE = 1 / 4
 
 
 class Traffic(NamedTuple):
@@ -27,13 +25,19 @@ def on_the_host(job: Job, elements: float, traffic: Traffic) -> float:
     return elements * max(in_memory, max(traffic.down, traffic.up) / machine.link_bandwidth)
 
 
+def _passes(job: Job) -> int:
+    """With checkpointing, backward runs the forward again. It then does as much work for the
+    inputs' gradients, and as much for those of the weights unless they are frozen."""
+    return 3 if job.model.frozen else 4
+
+
 def _micro_batch(job: Job) -> float:
     """A forward and a backward with nothing to wait for. A micro-batch counts as one sequence."""
-    model, machine = job.model, job.machine
+    model, machine = job.model.network, job.machine
     multiplied = model.params - (0 if model.is_tied else model.tensors[0])
-    # Checkpointing does not repeat the head or a layer's last product, which saves a fifteenth.
-    products = 7.5 * multiplied + 9 * job.tokens * model.width * model.layers
-    elementwise = _ELEMENTWISE_BYTES * job.width / 2 * model.width * model.layers
+    # Checkpointing does not repeat the head or a layer's last product: a quarter of a forward.
+    products = 2 * (_passes(job) - 1 / 4) * multiplied + 9 * job.tokens * model.width * model.layers
+    elementwise = _ELEMENTWISE_BYTES * model.torch_dtype.itemsize / 2 * model.width * model.layers
     on_the_gpu = job.tokens * (products / machine.gpu_flops + elementwise / machine.gpu_bandwidth)
     return max(on_the_gpu, _LAUNCH_SECONDS * model.layers)
 
@@ -74,7 +78,8 @@ class Step(NamedTuple):
     @property
     def seconds(self) -> float:
         job, both = self.job, _micro_batch(self.job)
-        forward, backward = _FORWARD_SHARE * both, (1 - _FORWARD_SHARE) * both
+        forward = both / _passes(job)
+        backward = both - forward
         # The norm reads each gradient that is on the GPU, and clipping reads and writes it.
         total = self._on_the_gpu(job.gradient_elements - self.offloaded, 3)
         indices = 0, 1, job.micro_batches - 1
