@@ -7,6 +7,7 @@ import harness  # isort: skip
 
 import argparse
 import json
+import math
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -25,16 +26,17 @@ from job_contenders import (
     VOCABULARY,
     WIDTH,
 )
-from whole_job import Case
+from whole_job import GIB, Case
 
 KEYS_WIDTH = WIDTH // HEADS * KEY_HEADS
 
 
 def llama(layers: int) -> Model:
-    embedding = VOCABULARY * layers // ALL_LAYERS * WIDTH
+    vocabulary = VOCABULARY * layers // ALL_LAYERS
+    embedding = vocabulary * WIDTH
     rows = WIDTH, KEYS_WIDTH, KEYS_WIDTH, WIDTH, MLP_WIDTH, MLP_WIDTH, MLP_WIDTH, 1, 1
     tensors = [embedding, *[count * WIDTH for count in rows] * layers, WIDTH, embedding]
-    return Model(tensors, "bfloat16", width=WIDTH, layers=layers)
+    return Model(tensors, "bfloat16", width=WIDTH, layers=layers, vocabulary=vocabulary)
 
 
 def estimate(name: str, job: Job) -> float | None:
@@ -56,8 +58,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", type=Path)
     parser.add_argument("rates", type=Path)
+    parser.add_argument(
+        "--gpu-gib", type=float, default=math.inf, help="the card's size, or whole_job.py's cap"
+    )
     args = parser.parse_args()
-    machine = Machine(**json.loads(args.rates.read_text())["machine"])
+    rates = json.loads(args.rates.read_text())["machine"]
+    machine = Machine(**rates, gpu_memory=args.gpu_gib * GIB)
     timed = defaultdict(list)
     for one in json.loads(args.steps.read_text())["measurements"]:
         if "seconds" in one:

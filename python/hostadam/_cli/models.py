@@ -1,5 +1,6 @@
 """Reads the shape of a transformers or diffusers model, and none of its weights or own code."""
 
+import importlib
 import json
 import re
 from pathlib import Path
@@ -100,10 +101,9 @@ def _build_with_transformers(settings: Settings) -> Any:
 
 
 def _build_with_diffusers(settings: Settings) -> Any:
-    import diffusers
-
-    kind = getattr(diffusers, name := str(settings["_class_name"]), None)
-    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+    diffusers = importlib.import_module("diffusers")
+    kind: Any = getattr(diffusers, name := str(settings["_class_name"]), None)
+    if diffusers.ModelMixin not in getattr(kind, "__mro__", ()):
         raise LookupError(f"diffusers {diffusers.__version__} has no model named {name!r}")
     return kind.from_config(_plain(settings))
 

@@ -104,10 +104,7 @@ def _notes(question: Question, best: Row | None) -> list[str]:
     if job.machine.is_unified:
         notes.append("In a unified memory, only hostadam's smaller formats save much.")
     if best and best["weight_bits"] == 16:
-        notes.append(
-            "--weight-bits 16 is the least exact format: it adds noise to the weights at every "
-            "step, and has been tried only in a short fine-tune."
-        )
+        notes.append("--weight-bits 16 is the least exact format, and adds noise at every step.")
     if job.model.network.dtype == "float32":
         notes.append("The weights count as float32. If you load them in bf16, add --dtype bf16.")
     elif not (job.model.frozen or source.is_diffusion):

@@ -46,10 +46,8 @@ def _without_hostadam(result: Result) -> str:
     if result["faster_on_the_gpu"] != paged["name"]:
         return ""
     loses = result["dtype"] != "float32" and not result["lora_rank"]
-    return (
-        f"{paged['name']} fits{' and is faster' * bool(result['best'])}, but it has 8-bit state"
-        f"{' and rounds small updates of 16-bit weights away' * loses}."
-    )
+    flaw = "rounds small updates away" if loses else "has 8-bit state"
+    return f"{paged['name']} fits{' and is faster' * bool(result['best'])}, but it {flaw}."
 
 
 def _answer(result: Result) -> list[str]:
@@ -80,7 +78,9 @@ def _table(result: Result) -> str:
         verdict = f"no: {short}" if short else "chosen" if row is result["best"] else "yes"
         name = f"hostadam, {row['name']}" if "sharding" in row else row["name"]
         seconds, on_gpu, on_host = row["step_seconds"], row["gpu_bytes"], row["host_bytes"]
-        lines.append(f"{_seconds(seconds):>6}{gib(on_gpu):>9}{gib(on_host):>9}  {verdict:13}{name}")
+        start = f"{_seconds(seconds):>6}{gib(on_gpu):>9}{gib(on_host):>9}  {verdict:13}"
+        indents: Any = {"initial_indent": start, "subsequent_indent": " " * (len(start) + 2)}
+        lines += textwrap.wrap(name, _COLUMNS, break_on_hyphens=False, **indents)
     return "\n".join(lines)
 
 

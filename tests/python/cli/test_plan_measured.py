@@ -3,7 +3,10 @@
 import json
 
 import pytest
+import torch
 
+from hostadam._cli import models
+from hostadam._placement.job import Job
 from twins import run_python
 
 # Llama 3 8B at a 160th of its size, with the same share of its parameters in the embedding.
@@ -17,10 +20,15 @@ LLAMA = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
 }
-SMALL = {"overlap": True, "state_dtype": "int8", "accumulation_dtype": "bfloat16"}
+SMALL = {
+    "overlap": True,
+    "offload_gradients": True,
+    "state_dtype": "int8",
+    "accumulation_dtype": "bfloat16",
+}
 CHOICES = [
-    {},
-    {"offload_gradients": True},
+    {"offload_gradients": False},
+    {"offload_gradients": True, "accumulation_dtype": "float32"},
     {**SMALL, "weight_bits": 24},
     {**SMALL, "weight_bits": 16, "gpu_state_bytes": 200 << 20},
 ]
@@ -33,7 +41,7 @@ MEASURE = """
     from hostadam._placement.job import Job
     from twins import memory
 
-    job = Job(models.read(sys.argv[1], None))
+    job = Job(models.read(sys.argv[1], None).model, tokens=2)
     config = transformers.AutoConfig.from_pretrained(sys.argv[1])
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -81,3 +89,23 @@ def test_gpu_and_host_memory_are_within_five_percent(tmp_path, monkeypatch):
     print(results)
     for options, (measured, planned) in zip(CHOICES, results, strict=True):
         assert planned == pytest.approx(measured, rel=0.05), options
+
+
+@pytest.mark.usefixtures("simulator")
+def test_the_activations_are_within_ten_percent(tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": 4000, "hidden_size": 128, "intermediate_size": 448}
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA, **sizes, "num_hidden_layers": 4}))
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config).train()
+        tokens = torch.arange(512).view(4, -1)
+    model.activation_checkpointing_enable()
+    for _ in range(2):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+    planned = Job(models.read(str(tmp_path), None).model, tokens=512).activation_bytes
+    print(planned, measured := torch.cuda.max_memory_allocated() - before)
+    assert planned == pytest.approx(measured, rel=0.1)
