@@ -101,8 +101,6 @@ def _notes(question: Question, best: Row | None) -> list[str]:
             "Only the denoiser counts, and its tokens are latent patches. Its activations and "
             "times are rough: give --activations, with any encoder that stays on the GPU."
         )
-    if job.machine.is_unified:
-        notes.append("In a unified memory, only hostadam's smaller formats save much.")
     if best and best["weight_bits"] == 16:
         notes.append("--weight-bits 16 is the least exact format, and adds noise at every step.")
     if job.model.network.dtype == "float32":

@@ -86,9 +86,9 @@ def _table(result: Result) -> str:
 
 def _assumptions(result: Result) -> str:
     return _filled(
-        f"The GPU's figures include {gib(result['activation_bytes'])} GiB of activations, with "
-        f"gradient checkpointing. Beside the table's, {gib(result['gpu_headroom'])} GiB go to CUDA "
-        f"and {gib(result['host_headroom'])} GiB of RAM to the job. Times are computed for "
+        f"The table counts {gib(result['activation_bytes'])} GiB of checkpointed "
+        f"activations. CUDA takes {gib(result['gpu_headroom'])} GiB more, and the job "
+        f"{gib(result['host_headroom'])} GiB more RAM. Times are computed for "
         f"{result['gpu_flops'] / 1e12:.3g} TFLOPS, {result['host_bandwidth'] / 1e9:.0f} GB/s of "
         f"RAM and {result['link_bandwidth'] / 1e9:.0f} GB/s a link"
         f"{', as measured here' * (len(result['measured_rates']) == 4)}"
