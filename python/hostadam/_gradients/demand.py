@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from hostadam._placement.gpu_budget import FRAGMENTATION
 from hostadam._torch.gpu_memory import Reading
 
-# Activations do not fill the allocator's segments.
-_FRAGMENTATION = 1.25
 # A backward recomputes a layer and holds its gradients too, where the forward held only a part.
 _BACKWARD_OVER_FORWARD = 3
 # An estimate for an input that is this much more demanding than any before it is measured.
@@ -73,13 +72,13 @@ class Measurement:
             else:
                 sudden = most - self._last.allocated if now.peak > self._last.peak else 0
             self._lowest = min(self._lowest, others)
-            gradual = _FRAGMENTATION * (others - self._lowest)
+            gradual = FRAGMENTATION * (others - self._lowest)
             self._in_backward = max(self._in_backward, sudden, gradual)
         self._last, self._last_kept = now, kept
 
     @property
     def need(self) -> Need:
-        return Need(_FRAGMENTATION * self._total, self._in_backward)
+        return Need(FRAGMENTATION * self._total, self._in_backward)
 
 
 class Demand:

@@ -2,7 +2,7 @@
 
 torch's allocator cannot be asked to try again, so the room has to be there beforehand. Before each
 outermost call of a module, gradients leave until that call's need is free. During backward, a new
-gradient stays if the rest of that backward still fits. docs/memory.md has the rules.
+gradient stays if the rest of that backward still fits. docs/gradients.md has the rules.
 """
 
 import math
@@ -20,12 +20,12 @@ from torch.utils.hooks import RemovableHandle
 from hostadam import _core
 from hostadam._gradients import cuda_graphs, strays
 from hostadam._gradients.demand import Demand, Measurement, Need, Size
+from hostadam._placement.gpu_budget import IN_FLIGHT, MARGIN
 from hostadam._torch import gpu_memory, stalls, watching
 from hostadam._torch.gpu_memory import Reading
 
-# These are shares of the card. The first always stays free, the second is for gradients on their
-# way to the host, and the third is for a call that has never been seen.
-_MARGIN, IN_FLIGHT, _FOR_THE_UNKNOWN = 1 / 32, 1 / 64, 1 / 4
+# A call that has never been seen gets this share of the card.
+_FOR_THE_UNKNOWN = 1 / 4
 # The allocator is asked again once the gradients have grown by this share.
 _BETWEEN_READINGS = 1 / 256
 # Gradients that take less than this share of the card are left alone, and cost nothing.
@@ -80,7 +80,7 @@ class Keeper:
         for measurement in self._measuring.values():
             measurement.sample(now, self._kept_bytes, is_in_backward)
         # A gradient is made beside the one that it is added to, and copied if that is on the host.
-        margin = _MARGIN * self._capacity + now.segment_bytes + self._largest
+        margin = MARGIN * self._capacity + now.segment_bytes + self._largest
         margin += self._has_overflowed * (IN_FLIGHT * self._capacity + self._largest)
         self._free, self._unread = self._capacity - margin - now.allocated - now.fragments, 0
         self._now = now
@@ -89,7 +89,7 @@ class Keeper:
     def _measure(self, call: Hashable, size: Size, now: Reading) -> None:
         """Memory that is about to be freed, or that an earlier peak has left, would mislead."""
         _core.await_everything()
-        if now.reserved - now.allocated - now.fragments > _MARGIN * self._capacity:
+        if now.reserved - now.allocated - now.fragments > MARGIN * self._capacity:
             torch.cuda.empty_cache()
         self._measuring[call] = Measurement(size, self._take_stock(), self._kept_bytes)
 
@@ -165,9 +165,7 @@ class Keeper:
         if self._measuring:
             self._sample(gpu_memory.read(self._gpu))
             is_in_backward = watching.is_within_backward()
-            needed = (
-                self._need_of_the_backward() / 2 if is_in_backward else _MARGIN * self._capacity
-            )
+            needed = self._need_of_the_backward() / 2 if is_in_backward else MARGIN * self._capacity
             if self._free < needed and self._kept:
                 self.make_room(needed)
 

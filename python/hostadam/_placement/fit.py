@@ -2,13 +2,11 @@
 
 from hostadam._config import Config
 from hostadam._options import AUTO
+from hostadam._placement import gpu_budget
 from hostadam._placement.job import Job
 
 # CUDA's context and libraries take this much of each GPU.
 CONTEXT_BYTES = 1 << 30
-# "auto" allows for a batch that is this much longer, and for fragments of this share of the card.
-_LONGER_BATCH, _FRAGMENTS = 1.25, 1 / 32
-_SHARE_IN_FLIGHT = 1 / 64
 
 
 def short_of(job: Job, gpu_bytes: float, host_bytes: float) -> list[str]:
@@ -22,21 +20,22 @@ def short_of(job: Job, gpu_bytes: float, host_bytes: float) -> list[str]:
 
 def _room(job: Job) -> float:
     """The bytes that "auto" may fill with gradients and state."""
-    taken = CONTEXT_BYTES + job.weight_bytes + _LONGER_BATCH * job.activation_bytes
-    return job.machine.gpu_memory * (1 - _FRAGMENTS) - taken - job.width * job.model.largest
+    taken = CONTEXT_BYTES + job.weight_bytes + gpu_budget.FRAGMENTATION * job.activation_bytes
+    return job.machine.gpu_memory * (1 - gpu_budget.MARGIN) - taken - job.width * job.model.largest
 
 
 def state_budget(job: Job, config: Config) -> int:
     """Returns `gpu_state_bytes` as a number. "auto" has what is left once all gradients stay."""
     if config.gpu_state_bytes != AUTO:
         return int(config.gpu_state_bytes)
-    return int(min(max(_room(job) - job.width * job.gradient_elements, 0), 2**62))
+    spare = _room(job) - job.width * job.gradient_elements
+    return int(min(max(gpu_budget.SHARE_OF_THE_SPARE * spare, 0), 2**62))
 
 
 def bytes_in_flight(job: Job, config: Config) -> float:
     if config.offloads_gradients:
         return config.bytes_in_flight
-    return min(config.bytes_in_flight, job.machine.gpu_memory * _SHARE_IN_FLIGHT)
+    return min(config.bytes_in_flight, job.machine.gpu_memory * gpu_budget.IN_FLIGHT)
 
 
 def leaving_gradients(job: Job, config: Config, elements: float, taken: float) -> float:

@@ -1,4 +1,4 @@
-"""What counts against `gpu_state_bytes`."""
+"""The margins of a GPU's memory, and what counts against `gpu_state_bytes`."""
 
 import math
 from collections.abc import Iterable
@@ -9,13 +9,18 @@ import torch.distributed as dist
 # The update has an fp32 weight, an fp32 gradient and a few narrower temporaries for each element.
 _TEMPORARY_BYTES_PER_ELEMENT = 12
 _SMALL_BLOCK_BYTES = 1 << 20
+# Under "auto", the first of these shares of a card always stays free, and the second is for
+# gradients on their way to the host.
+MARGIN, IN_FLIGHT = 1 / 32, 1 / 64
+# Activations take this much more than their bytes, as they do not fill the allocator's segments.
+FRAGMENTATION = 1.25
 # State cannot make way for a longer batch, as gradients can, so it leaves some room.
-_SHARE_OF_THE_SPARE = 0.9
+SHARE_OF_THE_SPARE = 0.9
 
 
 def agreed(spare_bytes: float, gpu: int | None) -> int:
     """Returns the budget for "auto". All ranks must call it, and they get the smallest."""
-    budget = int(spare_bytes * _SHARE_OF_THE_SPARE) if 0 < spare_bytes < math.inf else 0
+    budget = int(spare_bytes * SHARE_OF_THE_SPARE) if 0 < spare_bytes < math.inf else 0
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return budget
     device = "cpu" if "cpu:" in dist.get_backend_config() else torch.device("cuda", gpu or 0)

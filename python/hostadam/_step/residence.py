@@ -172,7 +172,7 @@ class Residence:
             self.gradients, self.is_hooked, self._steps = Gradients(offloader), True, 0
         self.gradients.follow(self.placer.params, self._rule)
         if self.config.offload_gradients == AUTO and self._watched_gpus:
-            share = keeper.IN_FLIGHT * min(map(gpu_memory.limit, self._watched_gpus))
+            share = gpu_budget.IN_FLIGHT * min(map(gpu_memory.limit, self._watched_gpus))
             self.gradients.limit_bytes_in_flight(min(self.config.bytes_in_flight, int(share)))
 
         def noise(group: Group, param: Tensor) -> Noise:
