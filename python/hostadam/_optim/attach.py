@@ -109,8 +109,8 @@ def follow_all_groups() -> None:
 
 
 def follow_moved(params: Iterable[Tensor]) -> None:
-    """Tells the optimizers that have any of these parameters that they may be on another device."""
-    moved = set(map(id, params))
+    """Tells the optimizers that have any of these parameters that they may have reached a GPU."""
+    moved = {id(param) for param in params if param.is_cuda}
     for optimizer in live_optimizers() if moved else ():
         if any(id(p) in moved for group in optimizer.param_groups for p in group["params"]):
             follow_groups(optimizer)

@@ -23,6 +23,7 @@ from hostadam._options import Group, Precision
 from hostadam._state import schema
 from hostadam._state.schema import State
 from hostadam._step.runner import Runner
+from hostadam._torch import private
 
 _KEY = "_hostadam"
 _MARKS = schema.FORMAT_KEY, schema.PLACEMENT_KEY
@@ -96,7 +97,7 @@ class Inner(Adam):
             return list(map(self._view, groups))
         # GradScaler sets these two on an optimizer that unscales by itself.
         is_scalers = name in ("found_inf", "grad_scale") and name in vars(self.owner)
-        if is_scalers and self.owner._step_supports_amp_scaling:
+        if is_scalers and private.unscales_by_itself(self.owner):
             return getattr(self.owner, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 

@@ -20,6 +20,10 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def unscales_by_itself(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
 def note_step_for_schedulers(optimizer: Any) -> None:
     """A scheduler warns if it is stepped before its optimizer has been."""
     optimizer._opt_called = True

@@ -45,7 +45,7 @@ def test_a_row_is_applied_only_while_its_feature_is_on():
             return {
                 "takeover": torch.optim.Adam.__init__,
                 "offload": (graph.capture_begin, ddp._ddp_init_helper, len(foreach_types)),
-                "overlap": (graph.replay, torch.nn.Module.state_dict),
+                "overlap": (graph.replay, torch.nn.Parameter.__new__),
             }
 
         def patched():
@@ -56,9 +56,9 @@ def test_a_row_is_applied_only_while_its_feature_is_on():
         import hostadam
         from hostadam._frameworks.table import PATCHES, Feature, Status
         assert not {"accelerate", "deepspeed", "lightning", "transformers"} & sys.modules.keys()
-        optimizer = hostadam.AdamW([torch.ones(1)])
+        optimizer = hostadam.AdamW([torch.ones(1)], offload_gradients=False)
         assert patched() == set()
-        hostadam.enable(offload_gradients=True)
+        hostadam.enable()
         taken = torch.optim.AdamW([torch.ones(1)])
         assert patched() == {"takeover", "offload"}
         optimizer.overlap()

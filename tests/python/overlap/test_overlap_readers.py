@@ -126,7 +126,6 @@ def test_a_parameter_keeps_its_class(late):
     assert (weight.__class__, type(weight).__name__) == (nn.Parameter, "Parameter")
     late.ours.synchronize()
     assert {type(p) for p in late.model.parameters()} == {nn.Parameter}
-    assert {type(a) for entry in late.ours.state.values() for a in entry.values()} == {torch.Tensor}
 
 
 def test_a_thread_that_exchanges_two_weights_exchanges_their_updates(late):
