@@ -10,8 +10,8 @@ import hostadam
 
 PACKAGE = Path(hostadam.__file__).parent
 LAYERS = ["_core", "_features", "_host", "_torch", "_options", "_config", "_placement", "_state"]
-LAYERS += ["_gradients", "_weights", "_step", "_optim", "_frameworks", "_cli"]
-# Framework code and commands reach these only through `attach`.
+LAYERS += ["_gradients", "_weights", "_step", "_optim", "_advice", "_frameworks", "_cli"]
+# Advice, framework code and commands reach these only through `attach`.
 BEHIND_THE_DOOR = {"_state", "_gradients", "_weights", "_step"}
 OPEN_TO_ALL = {"_state.schema"}
 SOURCES = {
@@ -54,7 +54,7 @@ def test_imports_point_down_and_frameworks_use_the_door():
         for module in set(own_imports(name)) - OPEN_TO_ALL:
             below = module.split(".")[0]
             assert below in LAYERS[: LAYERS.index(layer) + 1], (name, module)
-            assert layer not in LAYERS[-2:] or below not in BEHIND_THE_DOOR, (name, module)
+            assert layer not in LAYERS[-3:] or below not in BEHIND_THE_DOOR, (name, module)
 
 
 def test_the_product_uses_no_mock_and_reaches_the_runner_only_from_its_classes():

@@ -1,0 +1,1 @@
+"""What hostadam tells the user about a job. Nothing here changes the job."""
