@@ -153,12 +153,11 @@ def _logits(wreck: Wreck) -> Iterator[Cause]:
             math.isclose(n, wreck.card.requested, rel_tol=0.01, abs_tol=_BLOCK_BYTES) for n in sizes
         )
 
-    tokens = 0
-    for tensor in wreck.tensors_in_frames():
-        if tensor.is_floating_point() and tensor.shape[-1:] == (vocabulary,):
-            tokens = max(tokens, tensor.numel() // vocabulary)
-        elif not tensor.is_floating_point() and were_requested(tensor.numel()):
-            tokens = max(tokens, tensor.numel())
+    tensors = list(wreck.tensors_in_frames())
+    made = (t for t in tensors if t.is_floating_point() and t.shape[-1:] == (vocabulary,))
+    batches = (t.numel() for t in tensors if not t.is_floating_point())
+    tokens = max((logits.numel() // vocabulary for logits in made), default=0)
+    tokens = tokens or max(filter(were_requested, batches), default=0)
     each, remedies = 4 * tokens * vocabulary, wreck.front_end
     yield Cause(
         _COPIES_OF_THE_LOGITS * each,
