@@ -15,6 +15,9 @@ from hostadam._advice.card import Card
 from hostadam._optim import attach
 from hostadam._torch import shards, traces
 
+# torch's message rounds its figures by less than this factor.
+_ROUNDING = 1.01
+
 
 class Stage(enum.Enum):
     """One part of a job, whose value says in a message when the error came."""
@@ -106,8 +109,10 @@ class Wreck:
             if self.stage is Stage.LOADING and loading & set(map(id, parts)):
                 absent = elsewhere
             elif len(elsewhere) == len(params) and running & set(map(id, parts)):
-                # Lightning moves a model to the CPU before it passes the error on.
-                here, absent = params, []
+                # Lightning moves a model to the CPU before it passes the error on. One that is
+                # larger than all that was allocated has been there all along.
+                if nbytes(params) <= _ROUNDING * self.card.allocated:
+                    here, absent = params, []
             if here or absent:
                 self.modules += parts
                 self._resident.update({id(param): param for param in here})

@@ -110,6 +110,20 @@ def test_a_model_that_fails_to_load_is_counted_whole(dies, spare_mib, cause):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_model_on_the_cpu_counts_only_if_it_was_moved_there_after_the_failure(dies, device):
+    class Model(nn.Sequential):
+        def forward(self):
+            try:
+                torch.empty(MIB, device="cuda")
+            finally:
+                self.cpu()
+
+    message = dies(Model(*layers(2, torch.float32, device)), 1)
+    assert ("48 MiB of the weights are fp32" in message) == (device == "cuda")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_activations_and_whether_they_are_checkpointed(dies, reentrant):
     class Model(nn.Linear):
