@@ -1,4 +1,4 @@
-"""`llamafactory-cli train` on one GPU, from YAML files. scripts/test-llama-factory runs this."""
+"""`llamafactory-cli train` on one GPU, from YAML files. scripts/check_front_ends.py runs this."""
 
 import importlib.util
 import json
@@ -11,7 +11,7 @@ from front_ends import PARAMETERS, Run, execute, hostadam_run, write_config
 pytestmark = [
     pytest.mark.frameworks,
     pytest.mark.skipif(
-        not importlib.util.find_spec("llamafactory"), reason="needs scripts/test-llama-factory"
+        not importlib.util.find_spec("llamafactory"), reason="needs scripts/check_front_ends.py"
     ),
 ]
 
