@@ -11,6 +11,7 @@ import socket
 import sys
 import textwrap
 import traceback
+from collections.abc import Callable
 
 import torch
 
@@ -95,7 +96,7 @@ def _is_the_first_rank_to_fail() -> bool:
     return True
 
 
-def _explain_the_last_error() -> None:
+def _explain_the_last_error(on_message: Callable[[], object]) -> None:
     # An interactive session has gone on after its last error.
     if (error := getattr(sys, "last_value", None)) is None or hasattr(sys, "ps1"):
         return
@@ -106,7 +107,9 @@ def _explain_the_last_error() -> None:
         if (message := explain(error)) and _is_the_first_rank_to_fail():
             sys.stderr.write(f"\n{message}\n")
             sys.stderr.flush()
+            on_message()
 
 
-def explain_at_exit() -> None:
-    atexit.register(_explain_the_last_error)
+def explain_at_exit(on_message: Callable[[], object]) -> None:
+    """`on_message` is called after the message, so that no other has to follow it."""
+    atexit.register(_explain_the_last_error, on_message)

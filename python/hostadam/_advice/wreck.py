@@ -108,15 +108,18 @@ class Wreck:
             absent = [param for param in elsewhere if id(param) in left_out]
             if self.stage is Stage.LOADING and loading & set(map(id, parts)):
                 absent = elsewhere
-            elif len(elsewhere) == len(params) and running & set(map(id, parts)):
-                # Lightning moves a model to the CPU before it passes the error on. One that is
-                # larger than all that was allocated has been there all along.
-                if nbytes(params) <= _ROUNDING * self.card.allocated:
-                    here, absent = params, []
+            elif running & set(map(id, parts)) and self._has_been_moved_off(params):
+                here, absent = params, []
             if here or absent:
                 self.modules += parts
                 self._resident.update({id(param): param for param in here})
                 self._absent.update({id(param): param for param in absent})
+
+    def _has_been_moved_off(self, params: list[Tensor]) -> bool:
+        """Lightning moves a model to the CPU before it passes the error on. One that is larger
+        than all that was allocated has been there all along."""
+        is_off = not any(param.is_cuda for param in params)
+        return is_off and nbytes(params) <= _ROUNDING * self.card.allocated
 
     def _find_the_other_optimizers(self) -> list[Any]:
         """A wrapper has the parameters of an optimizer that was built before it."""

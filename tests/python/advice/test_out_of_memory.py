@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hostadam
+from front_ends import hostadam_run
 from hostadam._advice import card, front_ends, out_of_memory
 
 MIB = 1 << 20
@@ -257,6 +258,13 @@ def test_an_error_without_figures_takes_them_from_the_gpu():
     assert found.allocated >= kept.nbytes
 
 
+@pytest.mark.parametrize("has_tensors", [False, True])
+def test_a_gpu_without_room_for_a_context_is_blamed_on_other_processes(monkeypatch, has_tensors):
+    monkeypatch.setattr(card, "is_in_use", lambda: has_tensors)
+    message = out_of_memory.explain(RuntimeError("CUDA error: out of memory"))
+    assert message is None if has_tensors else "nvidia-smi" in message
+
+
 def test_only_an_error_that_stands_for_the_failure_is_explained():
     failure = torch.OutOfMemoryError(TORCHS_TEXT.format(""))
     wrapper, repeats, later = RuntimeError("failed"), RuntimeError(f"{failure}!"), KeyError("x")
@@ -303,13 +311,15 @@ model.cuda()
 
 @pytest.mark.gpu
 def test_a_job_that_dies_gets_one_message_after_the_traceback():
-    command = [sys.executable, "-m", "hostadam", "run", "--", sys.executable, "-c", JOB]
+    launcher = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))"
+    command = [*hostadam_run(), sys.executable, "-c", launcher, "-c", JOB]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     before, after = result.stderr.split("hostadam: GPU 0 ran out of memory")
     assert result.returncode == 1
     assert "torch.OutOfMemoryError" in before
     assert named(after) == {"fp32"}
     assert "Traceback" not in after
+    assert "hostadam run:" not in after
 
 
 def test_a_fault_in_the_advice_is_silent_and_so_is_a_session_that_went_on(monkeypatch, capsys):
@@ -318,9 +328,9 @@ def test_a_fault_in_the_advice_is_silent_and_so_is_a_session_that_went_on(monkey
     for owner, name in ((sys, "ps1"), (out_of_memory, "Wreck")):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, None, raising=False)
-            out_of_memory._explain_the_last_error()
+            out_of_memory._explain_the_last_error(lambda: None)
         assert not capsys.readouterr().err
-    out_of_memory._explain_the_last_error()
+    out_of_memory._explain_the_last_error(lambda: None)
     assert "ran out of memory" in capsys.readouterr().err
 
 
