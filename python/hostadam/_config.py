@@ -8,7 +8,7 @@ import dataclasses
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from hostadam import _options
 from hostadam._options import AUTO, Auto
@@ -76,7 +76,7 @@ class Config:
         "bfloat16 with random rounding.",
     )
     gpu_state_bytes: Any = _option(  # noqa: RUF009
-        0,
+        cast(Any, 0),
         _options.byte_count_or_auto,
         "how much of each GPU may hold optimizer state: a size such as 20GiB, or auto for what the "
         "job leaves free.",

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hostadam._advice import voice
+from hostadam._advice.sizes import size
 from hostadam._optim import attach
 from hostadam._options import Precision
 from hostadam._torch import gpu_memory
@@ -39,7 +40,7 @@ def _causes(optimizer: Any) -> Iterator[tuple[str, str]]:
             "no parameter's state fits in it" if gpus else "no weight is on a GPU",
         )
     elif config.gpu_state_bytes > (card := min(map(gpu_memory.limit, gpus))):
-        yield "gpu_state_bytes", f"it is no limit on a card of {voice.size(card)}"
+        yield "gpu_state_bytes", f"it is no limit on a card of {size(card)}"
 
 
 def report(optimizer: Any) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import sys
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,12 +10,9 @@ from torch import nn
 
 from hostadam import _options
 from hostadam._advice import front_ends
-from hostadam._config import Config
-from hostadam._optim import attach
 from hostadam._torch import traces
 
 _log = logging.getLogger("hostadam")
-_checked: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def left_by_a_device_map(modules: Iterable[nn.Module]) -> set[int]:
@@ -49,10 +45,7 @@ def _check(optimizer: Any) -> None:
         )
 
 
-def check_new_optimizers(_: Config, is_new: bool) -> None:
-    """This is a listener for `attach.on_each_change`. A fault in it must not stop the job."""
-    for optimizer in attach.live_optimizers() if is_new else ():
-        if optimizer not in _checked:
-            _checked.add(optimizer)
-            with contextlib.suppress(Exception):
-                _check(optimizer)
+def warn(optimizer: Any) -> None:
+    """A fault in this must not stop the job."""
+    with contextlib.suppress(Exception):
+        _check(optimizer)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hostadam._advice import effects, voice
+from hostadam._advice.sizes import size
 from hostadam._host import command
 from hostadam._optim import attach
 from hostadam._torch import gpu_memory, shards, stalls
@@ -65,7 +66,7 @@ def best_change(found: Findings) -> str | None:
 
 def describe(found: Findings) -> str:
     text = (
-        f"{voice.size(found.saved_bytes)} of GPU memory saved, {voice.size(found.host_bytes)} of "
+        f"{size(found.saved_bytes)} of GPU memory saved, {size(found.host_bytes)} of "
         f"RAM taken, and {found.for_gradients + found.for_the_update:.0%} of a step spent waiting "
         "for hostadam"
     )

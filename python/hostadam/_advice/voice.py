@@ -1,4 +1,4 @@
-"""Decides how loudly hostadam speaks about an optimizer, and how it writes a size."""
+"""Decides how loudly hostadam speaks about an optimizer."""
 
 import logging
 import os
@@ -6,8 +6,6 @@ import weakref
 from typing import Any
 
 import torch.distributed as dist
-
-from hostadam._options import shortened
 
 _log = logging.getLogger("hostadam")
 _unseen: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -17,10 +15,6 @@ def rank_and_world_size() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
-
-
-def size(nbytes: float) -> str:
-    return shortened(nbytes, 1024, (" bytes", " KiB", " MiB", " GiB", " TiB"))
 
 
 def speak_up_about(optimizer: Any) -> None:

@@ -80,7 +80,7 @@ class _Template:
                 self._follow_arrays(entry, metadata)
                 if not _matches(entry.get("step"), step):
                     entry.put("step", _whole(step))
-        memory.check(self._new_bytes, {})
+        memory.check(self._new_bytes, [])
 
     def _put(self, entry: Record, key: str, room: Tensor | None) -> None:
         entry.put(key, room)

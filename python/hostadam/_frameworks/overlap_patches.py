@@ -99,8 +99,8 @@ def with_a_new_limit(set_fraction: Function, *args: Any, **kwargs: Any) -> None:
 
 
 for _module in ("torch.cuda", "torch.cuda.memory"):
-    _row = _module, "set_per_process_memory_fraction", "to notice that gradients may not fit"
-    table.wraps(*_row, _OFFLOAD)(with_a_new_limit)
+    _reason = "to notice that gradients may not fit"
+    table.wraps(_module, "set_per_process_memory_fraction", _reason, _OFFLOAD)(with_a_new_limit)
 
 
 def find_what_came_before() -> None:

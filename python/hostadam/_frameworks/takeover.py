@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from hostadam._advice import voice
+from hostadam._advice.sizes import size
 from hostadam._features import Feature
 from hostadam._frameworks import adoption, notice, switch, table
 from hostadam._frameworks.patching import Function
@@ -56,7 +57,7 @@ def announce(optimizer: Adam, replaced: str, given: Mapping[str, Any]) -> None:
         return
     arguments = ", ".join(f"{name}={value}" for name, value in given.items())
     elements, *sizes, _ = attach.expected_size(optimizer)
-    least, most = map(voice.size, sizes)
+    least, most = map(size, sizes)
     memory = f"{least} of host memory"
     if most != least:
         memory += f" ({most} with gradient accumulation)"

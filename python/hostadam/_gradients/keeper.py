@@ -253,5 +253,5 @@ def _before_forward(module: nn.Module, args: Any) -> None:
             keeper.within_a_call()
         else:
             # A loss or a metric may be built anew for each call.
-            name = type(module), id(next(module.parameters(), None))
+            name: Any = type(module), id(next(module.parameters(), None))
             keeper.before_a_call(name, Size.of((args, kwargs)))

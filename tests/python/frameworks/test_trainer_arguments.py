@@ -1,4 +1,4 @@
-"""`optim` and `optim_args`. scripts/test-llama-factory also runs these on transformers 4.57."""
+"""`optim` and `optim_args`. scripts/check_front_ends.py also runs these on transformers 4.57."""
 
 import copy
 import pickle
