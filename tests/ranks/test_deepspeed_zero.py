@@ -368,7 +368,7 @@ def test_a_layer_waits_only_for_its_own_part(request, simulator, stage):
     inputs = gpu_memory.batch()
     outputs = functools.reduce(lambda x, layer: layer(x), layers, inputs)
     engine.backward(outputs.float().square().mean())
-    parts = [getattr(p, "ds_tensor", p).detach() for p in (first.weight, last.up.weight)]
+    parts = [getattr(p, "ds_tensor", p) for p in (first.weight, last.up.weight)]
     before = list(map(simulator.peek, parts))
 
     def updated():
@@ -382,6 +382,16 @@ def test_a_layer_waits_only_for_its_own_part(request, simulator, stage):
     with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=[inputs.device]) as thread:
         thread.submit(last, inputs).result()
     assert updated() == [True, True]
+
+
+def test_step_waits_if_the_program_has_an_alias_of_a_weight(on_its_own, simulator):
+    engine = start_layers(start_ours, 2, overlap=True, **on_its_own)
+    engine.backward(engine(gpu_memory.batch())["loss"])
+    alias = engine.module.layers[-1].weight.detach()
+    before = simulator.peek(alias)
+    simulator.configure(copy_us=20_000)
+    engine.step()
+    assert not torch.equal(simulator.peek(alias), before)
 
 
 def test_under_overlap_gathers_stay_one_bucket_ahead():

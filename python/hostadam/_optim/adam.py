@@ -200,7 +200,8 @@ class Adam(torch.optim.Adam):
         host_bytes["staging"] = engine.staging_bytes
         kept = filter(residence.placer.keeps_state_on_the_gpu, self.state)
         overlap = None
-        is_in_use = residence.config.overlap or host_bytes["gradients"]
+        config = residence.config
+        is_in_use = config.overlap or config.offloads_gradients or host_bytes["gradients"]
         if background is not None and (is_in_use or self._runner.overlaps_segments):
             overlap = {
                 "background_seconds": engine.background_seconds.update,
