@@ -16,6 +16,7 @@ import toys
 import trainer_fsdp
 import trainer_zero3
 from help_text import causal_lm, samples_for
+from hostadam._optim import attach
 from toys import SETTINGS, assert_near, assert_same
 
 ZERO3 = Path(trainer_zero3.__file__).with_suffix(".json")
@@ -211,7 +212,7 @@ def test_a_third_party_adamw_stays_decoupled(folder, zero2_with_no_optimizer):
     arguments = [*ARGUMENTS, *zero2_with_no_optimizer, "--output_dir", str(folder)]
     optimizer = inner(script(ThirdPartyAdamW, enable=True)(arguments))
     toys.assert_kernel_ran_on_shards(optimizer, PARAMETERS, 4)
-    assert all(group["decoupled_weight_decay"] for group in optimizer.param_groups)
+    assert all(group["decoupled_weight_decay"] for group in attach.ours(optimizer).param_groups)
 
 
 @pytest.mark.parametrize("kind", [hostadam.AdamW, torch.optim.AdamW])

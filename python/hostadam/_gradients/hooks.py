@@ -22,8 +22,8 @@ class Rule(NamedTuple):
 
     leaves: bool = False
     only_if_short: bool = False
-    # The keeper of this GPU is told of the gradient.
-    gpu: int | None = None
+    # Its keeper is told of the gradient.
+    account: keeper.Account | None = None
 
 
 class _Census:
@@ -66,9 +66,9 @@ class ParameterHooks:
     def set_rule(self, rule: Rule) -> None:
         if self.leaves and not rule.leaves and self.slot is not None:
             self.slot.release()
-        if rule.gpu != self.rule.gpu:
+        if rule.account != self.rule.account:
             keeper.leave(self)
-            self.keeper = None if rule.gpu is None else keeper.join(rule.gpu, self)
+            self.keeper = rule.account and keeper.join(rule.account, self)
         self.rule, self.leaves = rule, rule.leaves
 
     def remove(self) -> None:

@@ -6,11 +6,12 @@ gradient stays if the rest of that backward still fits. docs/gradients.md has th
 """
 
 import math
+import threading
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from hostadam import _core
-from hostadam._gradients import cuda_graphs, strays
+from hostadam._gradients import cuda_graphs
 from hostadam._gradients.demand import Demand, Measurement, Need, Size
 from hostadam._placement.gpu_budget import IN_FLIGHT, MARGIN
 from hostadam._torch import gpu_memory, stalls, watching
@@ -47,8 +48,15 @@ class Gradient(Protocol):
     def offload_again(self) -> bool: ...
 
 
+class Account(NamedTuple):
+    """A GPU and a thread that trains on it. No thread may touch the `.grad` of another's model."""
+
+    gpu: int
+    thread: int
+
+
 class Keeper:
-    """The account of one GPU, which all of the process's optimizers share."""
+    """The keeper of one account, which all the optimizers of that thread share."""
 
     def __init__(self, gpu: int) -> None:
         self._gpu, self._demand = gpu, Demand()
@@ -188,7 +196,7 @@ class Keeper:
         return True
 
 
-_keepers: dict[int, Keeper] = {}
+_keepers: dict[Account, Keeper] = {}
 _hook: list[RemovableHandle] = []
 
 
@@ -196,22 +204,22 @@ def is_worth_watching(gpu: int, nbytes: float) -> bool:
     return gpu_memory.has_statistics() and nbytes >= _NOT_WORTH_WATCHING * gpu_memory.limit(gpu)
 
 
-def join(gpu: int, gradient: Gradient) -> Keeper:
-    if gpu not in _keepers:
-        _keepers[gpu] = Keeper(gpu)
+def join(account: Account, gradient: Gradient) -> Keeper:
+    if account not in _keepers:
+        _keepers[account] = Keeper(account.gpu)
     if not _hook:
         # OptimizedModule.__call__ warns that the hook also runs for it, which does no harm.
         warnings.filterwarnings("ignore", watching.GLOBAL_HOOK_WARNING)
         _hook.append(register_module_forward_pre_hook(_before_forward))
-    _keepers[gpu].gradients[gradient] = None
-    return _keepers[gpu]
+    _keepers[account].gradients[gradient] = None
+    return _keepers[account]
 
 
 def leave(gradient: Gradient) -> None:
-    for gpu, keeper in list(_keepers.items()):
+    for account, keeper in list(_keepers.items()):
         keeper.gradients.pop(gradient, None)
         if not keeper.gradients:
-            _keepers.pop(gpu, None)
+            _keepers.pop(account, None)
     while _hook and not _keepers:
         _hook.pop().remove()
 
@@ -220,9 +228,10 @@ def _that_may_act() -> list[Keeper]:
     """In a backward each GPU has its own thread, which is not adding to a gradient just now."""
     if not _keepers or cuda_graphs.is_capturing():
         return []
-    if watching.is_within_backward():
-        return [k for gpu, k in list(_keepers.items()) if gpu == torch.cuda.current_device()]
-    return list(_keepers.values()) if strays.is_the_training_thread() else []
+    if not watching.is_within_backward():
+        return [k for (_, thread), k in list(_keepers.items()) if thread == threading.get_ident()]
+    found = [k for (gpu, _), k in list(_keepers.items()) if gpu == torch.cuda.current_device()]
+    return found if len(found) == 1 else []
 
 
 def is_watching() -> bool:
@@ -231,7 +240,7 @@ def is_watching() -> bool:
 
 def bytes_without_room() -> int:
     """Counts the gradients that have to leave their GPUs even if a job needs nothing else."""
-    return sum(keeper.bytes_without_room() for keeper in list(_keepers.values()))
+    return sum(keeper.bytes_without_room() for keeper in _that_may_act())
 
 
 def make_room_everywhere(nbytes: int) -> None:

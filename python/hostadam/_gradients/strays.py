@@ -14,31 +14,27 @@ from hostadam._torch import watching
 # It returns false if it should be tried again, because someone still holds the gradient.
 Return = weakref.WeakMethod[Callable[[], bool]]
 
-_latest: deque[Return] = deque(maxlen=4)
-_thread: int | None = None
+_this_thread = threading.local()
 
 
 def follow_this_thread() -> None:
-    """Only the thread that trains may change `.grad`, since it is not in a backward meanwhile."""
-    global _thread
-    if not watching.is_within_backward():
-        _thread = threading.get_ident()
+    """Only a thread that trains may change `.grad`, since it is not in a backward meanwhile."""
+    if not hasattr(_this_thread, "latest") and not watching.is_within_backward():
+        vars(_this_thread)["latest"] = deque(maxlen=4)
 
 
-def is_the_training_thread() -> bool:
-    return threading.get_ident() == _thread
-
-
-def _may_act() -> bool:
-    return is_the_training_thread() and not watching.is_within_backward()
+def _latest() -> deque[Return]:
+    may_act = hasattr(_this_thread, "latest") and not watching.is_within_backward()
+    return _this_thread.latest if may_act else deque()
 
 
 def note(stray: Return) -> None:
-    if _may_act() and stray not in _latest:
-        _latest.append(stray)
+    if stray not in (latest := _latest()):
+        latest.append(stray)
 
 
 def send_back() -> None:
-    for _ in range(len(_latest) if _may_act() else 0):
-        if (send := (stray := _latest.popleft())()) is not None and not send():
-            _latest.append(stray)
+    latest = _latest()
+    for _ in range(len(latest)):
+        if (send := (stray := latest.popleft())()) is not None and not send():
+            latest.append(stray)

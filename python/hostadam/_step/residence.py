@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections import Counter
 from typing import Any
 
@@ -24,7 +25,7 @@ from hostadam._state.profile import Profile
 from hostadam._state.schema import States
 from hostadam._step.placer import Placer
 from hostadam._step.workers import Workers
-from hostadam._torch import gpu_memory, layouts, shards
+from hostadam._torch import gpu_memory, layouts, shards, watching
 from hostadam._weights.aliases import Aliases
 
 UNDER_FSDP1 = "hostadam cannot overlap under FSDP1, whose hooks see unreduced gradients; use FSDP2"
@@ -65,7 +66,7 @@ class Residence:
         # With "auto", `gpu_state_bytes` is 0 until the first step has shown what is free.
         self.awaits_a_budget = self._has_stepped = False
         self._watched_gpus: set[int] = set()
-        self._steps = 0
+        self._steps, self._thread = 0, threading.get_ident()
         self._use(config)
 
     def _use(self, config: Config) -> None:
@@ -112,6 +113,8 @@ class Residence:
             self._hook(groups, state)
 
     def begin_a_step(self, groups: list[Group], state: States) -> None:
+        if not watching.is_within_backward():
+            self._thread = threading.get_ident()
         if self.is_hooked:
             keeper.end_the_step()
         if self.awaits_a_budget and self.profile.allows("gpu_state_bytes"):
@@ -125,14 +128,14 @@ class Residence:
 
     def _rule(self, param: Tensor) -> Rule:
         """A sum on the GPU is torch's, so one that is to be wider has to be made on the host."""
-        gpu = param.device.index if param.is_cuda else None
-        gpu = gpu if gpu in self._watched_gpus else None
+        gpu = param.device.index if param.is_cuda else -1
+        account = keeper.Account(gpu, self._thread) if gpu in self._watched_gpus else None
         if self.config.offload_gradients != AUTO:
-            return Rule(self.placer.offloads_the_gradient(param), gpu=gpu)
+            return Rule(self.placer.offloads_the_gradient(param), account=account)
         stays = replicas.is_replicated(param) or self.placer.keeps_state_on_the_gpu(param)
         if self.config.accumulation_dtype == "float32" and param.dtype.itemsize < 4:
-            return Rule(not stays, gpu=gpu)
-        return Rule(gpu is not None and not stays, only_if_short=True, gpu=gpu)
+            return Rule(not stays, account=account)
+        return Rule(account is not None and not stays, only_if_short=True, account=account)
 
     def _rank(self, param: Tensor) -> float:
         """Overlap cannot hide the update of what a forward needs first, so that state is the most

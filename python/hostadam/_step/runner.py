@@ -182,7 +182,8 @@ class Runner:
         # The state of a weight on a GPU has a class of its own, which waits by itself.
         entries = (entry.values() for entry in state.values() if isinstance(entry, dict))
         arrays = [a for values in entries for a in values if type(a) is Tensor and a.ndim]
-        queue = self.workers.start_the_background()
+        # This thread is watched first, in case Ctrl-C comes right after the write.
+        GUARD.arm(queue := self.workers.start_the_background(), [])
         try:
             return self._write(plan, request, lanes.Later(queue, order))
         finally:

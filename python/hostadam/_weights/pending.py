@@ -7,6 +7,7 @@ gets it. The first call that needs its values waits, and gives the tensor its cl
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ _set_class: Callable[[Any, type], None] = vars(object)["__class__"].__set__
 _originals: dict[type, type] = {}
 # These are the tensors, by their ids, whose latest update is in each queue.
 _watched: dict[_core.Background, dict[int, Tensor]] = {}
+# Clearing a gradient must free it, and reading `.grad` while another thread clears it can crash.
+_gradients: dict[_core.Background, dict[int, weakref.ref[Tensor]]] = {}
 # No step may come between a thread's wait for a tensor and its release of that tensor.
 _lock = threading.RLock()
 _stepping_thread: int | None = None
@@ -50,10 +53,8 @@ def _watched_among(value: Any) -> Iterator[Tensor]:
 def _release(tensor: Any) -> None:
     if (kind := _originals.get(type(tensor))) is not None:
         _set_class(tensor, kind)
-
-
-def _gradient_of(tensor: Tensor) -> Tensor | None:
-    return tensor.grad if tensor.is_leaf else None
+        for gradients in list(_gradients.values()):
+            gradients.pop(id(tensor), None)
 
 
 @stalls.timed(stalls.UPDATE)
@@ -71,9 +72,9 @@ def release_if_idle() -> None:
     if _watched:
         with _lock, watching.no_torch_functions():
             for queue in [queue for queue in list(_watched) if not queue.is_updating]:
-                for tensor in _watched.pop(queue, {}).values():
+                gradients = [reference() for reference in _gradients.pop(queue, {}).values()]
+                for tensor in (*_watched.pop(queue, {}).values(), *gradients):
                     _release(tensor)
-                    _release(_gradient_of(tensor))
 
 
 def _intercept(func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -118,10 +119,7 @@ def _watching_subclass(kind: type) -> type:
 
 
 def watch(queue: _core.Background, tensors: Iterable[Tensor]) -> None:
-    """Has these tensors, and the gradients that they have on their devices, wait for their updates.
-
-    The gradients are not held, since clearing them must free them.
-    """
+    """Has these tensors, and their gradients on their devices, wait for the queue's update."""
     global _stepping_thread
     _stepping_thread = threading.get_ident()
     with _lock, watching.no_torch_functions():
@@ -133,7 +131,8 @@ def watch(queue: _core.Background, tensors: Iterable[Tensor]) -> None:
         for tensor in by_id.values():
             if type(tensor) not in _originals:
                 _set_class(tensor, _watching_subclass(type(tensor)))
-            if type(grad := _gradient_of(tensor)) is Tensor:
+            if tensor.is_leaf and type(grad := tensor.grad) is Tensor:
+                _gradients.setdefault(queue, {})[id(grad)] = weakref.ref(grad)
                 _set_class(grad, _watching_subclass(Tensor))
 
 

@@ -63,12 +63,15 @@ def test_flags_reach_the_optimizers_of_every_process(tmp_path):
     (tmp_path / "train.py").write_text(
         "import torch\n"
         "optimizer = torch.optim.Adam([torch.ones(8, requires_grad=True)])\n"
-        "print(optimizer.defaults['state_dtype'], optimizer.max_grad_norm)\n"
+        "(weight,) = optimizer.param_groups[0]['params']\n"
+        "weight.sum().backward()\n"
+        "optimizer.step()\n"
+        "print(optimizer.state[weight]['exp_avg'].dtype, round(optimizer.stats()['grad_norm']))\n"
     )
     script = '"$0" "$1/train.py"; PYTHONPATH=$PYTHONPATH:$1 "$0" -c "import hostadam, train"; true'
     flags = ["--state-dtype", "BF16", "--max_grad_norm=1e-1"]
     result = run("sh", "-c", script, sys.executable, tmp_path, flags=flags)
-    assert result.stdout == "bfloat16 0.1\n" * 2, result.stderr
+    assert result.stdout == "torch.bfloat16 3\n" * 2, result.stderr
     assert result.stderr.count("took over torch.optim.adam.Adam") == 2
     assert NOTICE not in result.stderr
 
@@ -145,7 +148,7 @@ def test_each_option_of_the_optimizer_is_a_flag_with_a_description(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["run", "--help"])
     text = " ".join(capsys.readouterr().out.split())
-    assert "--state_dtype VALUE how the moments are stored" in text
+    assert "--state-dtype VALUE how Adam's two moments are stored" in text
     own = inspect.signature(hostadam.AdamW).parameters.keys()
     for name in own - inspect.signature(torch.optim.AdamW).parameters.keys():
         assert f"--{name.replace('_', '-')}" in text

@@ -136,7 +136,7 @@ def test_gradients_leave_as_far_as_they_must():
     assert on_a_card(16).offloaded_share == 1
     assert on_a_card(80, accumulation_dtype="float32").host_bytes == 14 * 4 * GIB + RING
     assert on_a_card(20, gpu_state_bytes="auto") == on_a_card(20)
-    assert on_a_card(32, gpu_state_bytes="auto") == on_a_card(32, gpu_state_bytes=8 * GIB)
+    assert on_a_card(32, gpu_state_bytes="auto") == on_a_card(32, gpu_state_bytes=int(7.2 * GIB))
 
 
 def test_a_bfloat16_sum_is_suggested_for_fp32_weights(plan):

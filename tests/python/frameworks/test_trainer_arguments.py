@@ -113,7 +113,7 @@ def test_each_adamw_is_taken_over_with_its_groups(trainer_with, caplog, optim):
     stock = trainer_with(optim=optim).create_optimizer()
     hostadam.enable()
     ours = trainer_with(optim=optim).create_optimizer()
-    assert type(ours) is hostadam.AdamW
+    assert (type(ours), ours.updated_elements) == (type(stock), 0)
     assert described(ours) == described(stock)
     (line,) = ours_in(caplog)
     assert f"took over {type(stock).__module__}.{type(stock).__name__} as" in line

@@ -4,6 +4,7 @@ import bisect
 import collections
 import gc
 import itertools
+import linecache
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -26,19 +27,19 @@ def interrupted(action, nth):
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
-        if event == "line" and next(lines) == nth:
+        # Python itself does not interrupt between a block's last line and its __exit__.
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip()
+        if event == "line" and not text.startswith("with ") and next(lines) == nth:
             raise KeyboardInterrupt
         return trace
 
-    # Python itself does not interrupt between a block's last line and its __exit__.
-    with torch.enable_grad():
-        sys.settrace(trace)
-        try:
-            action()
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(None)
     return next(lines) > nth
 
 

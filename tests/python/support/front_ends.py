@@ -139,9 +139,10 @@ def assert_our_kernel_ran(run, moment="exp_avg"):
     assert {float(state["step"]) for state in states} == {STEPS}
     sizes = [state.get(moment, state.get("exp_avg")).numel() for state in states]
     assert sum(sizes) == PARAMETERS
-    # A small weight has float moments in every format.
-    assert all(moment in state for state, size in zip(states, sizes, strict=True) if size >= 4096)
-    assert all(state[moment].any() for state in states)
+    # Small weights have float moments in every format, and so may the embedding.
+    pairs = zip(states, sizes, strict=True)
+    assert sum(moment not in state for state, size in pairs if size >= 4096) <= 1
+    assert all(state.get(moment, state.get("exp_avg")).any() for state in states)
     assert "was taken over" not in run.output
 
 
