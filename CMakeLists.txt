@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 4.4)
-project(hostadam VERSION 0.2.0 LANGUAGES CXX)
+project(hostadam VERSION 0.3.0 LANGUAGES CXX)
 
 option(HOSTADAM_KERNEL_ONLY "Build the kernel alone, which needs neither oneTBB nor cuda.h" OFF)
 option(HOSTADAM_DEVELOP "Also build the tests" OFF)

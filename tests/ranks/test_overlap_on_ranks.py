@@ -256,3 +256,36 @@ def test_an_fsdp2_model_can_move_between_steps():
         return losses
 
     assert_same(run(True), run(False))
+
+
+def test_fsdp2_keeps_the_shards_of_gradients_that_fit():
+    def run(offloads):
+        gc.collect()
+        torch.manual_seed(0)
+        layers = (torch.nn.Linear(512, 512, bias=False) for _ in range(48))
+        model = torch.nn.Sequential(*layers).to(toys.DEVICE)
+        for module in (*model, model):
+            fully_shard(module)
+        model(rows := torch.full((2, 512), 1e9, device=toys.DEVICE)).sum().backward()
+        model.zero_grad()
+        torch.cuda.empty_cache()
+        shard_bytes = (48 << 20) // dist.get_world_size()
+        if offloads:
+            total = torch.cuda.get_device_properties(0).total_memory
+            room = torch.cuda.memory_reserved() + 0.8 * shard_bytes
+            torch.cuda.set_per_process_memory_fraction(room / total)
+        optimizer = hostadam.AdamW(model.parameters(), offload_gradients=offloads)
+        for _ in range(2):
+            optimizer.zero_grad()
+            for _ in range(2):
+                model(rows).sum().backward()
+            optimizer.step()
+        left = attach.habits_of(optimizer).offloaded_bytes
+        assert (0 < left < shard_bytes) == bool(offloads)
+        return toys.moments(optimizer)
+
+    try:
+        found = run("auto")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_same(found, run(False))

@@ -16,7 +16,7 @@ from hostadam._frameworks import adoption, notice, switch, table
 from hostadam._frameworks.patching import Function
 from hostadam._optim import attach
 from hostadam._optim.adam import Adam, AdamW
-from hostadam._options import shortened
+from hostadam._options import AUTO, shortened
 
 # These packages' optimizers wrap another one, or are judged when a DeepSpeed engine is built.
 _NOT_REPORTED = ("torch.distributed.", "deepspeed.")
@@ -61,6 +61,8 @@ def announce(optimizer: Adam, replaced: str, given: Mapping[str, Any]) -> None:
     memory = f"{least} of host memory"
     if most != least:
         memory += f" ({most} with gradient accumulation)"
+    if attach.config_of(optimizer).offload_gradients == AUTO and attach.gradients_without_room():
+        memory += ", and more for the gradients that do not fit on the GPU"
     # A framework may yet shard the parameters, and a budget keeps some state on the GPU.
     if voice.rank_and_world_size()[1] > 1 or "gpu_state_bytes" in given:
         memory = f"at most {memory} on each rank"

@@ -107,9 +107,9 @@ class ParameterHooks:
         self._arrivals.note(id(param))
         # A replay writes to the very memory that `.grad` had during the capture.
         self._belongs_to_a_graph |= cuda_graphs.is_capturing()
-        if self.keeper is not None and not self._belongs_to_a_graph and self.is_on_its_device():
-            has_room = self.keeper.keeps(self, is_new=not self._had_a_gradient)
-            if has_room and self.rule.only_if_short:
+        if self.keeper is not None and not self._belongs_to_a_graph:
+            self.keeper.note_arrival(self, is_new=not self._had_a_gradient)
+            if self.is_on_its_device() and self.keeper.keeps(self) and self.rule.only_if_short:
                 return
         if not self._is_to_take(param):
             return

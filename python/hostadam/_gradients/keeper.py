@@ -33,8 +33,17 @@ _BETWEEN_READINGS = 1 / 256
 _NOT_WORTH_WATCHING = 1 / 128
 # A module may be called several times before one backward, and the later calls need less.
 _MOST_CALLS_TOLD_APART = 4
+
+
+class Call(NamedTuple):
+    """An outermost call of a module. Its turn within a micro-batch is None without gradients."""
+
+    module: Hashable
+    turn: int | None
+
+
 # This stands for the first step of a program whose calls cannot be seen.
-_WHOLE_STEP = "step"
+_WHOLE_STEP = Call("step", 0)
 
 
 class Gradient(Protocol):
@@ -63,7 +72,7 @@ class Keeper:
         self.gradients: weakref.WeakKeyDictionary[Gradient, None] = weakref.WeakKeyDictionary()
         self._kept: set[int] = set()
         self._kept_bytes = self._largest = self._capacity = 0
-        self._measuring: dict[Hashable, Measurement] = {}
+        self._measuring: dict[Call, Measurement] = {}
         self._calls = Counter[Hashable]()
         self._backward: int | None = None
         self._has_overflowed = False
@@ -74,9 +83,13 @@ class Keeper:
         self.spare_bytes = math.inf
         self._measure(_WHOLE_STEP, Size(), self._take_stock())
 
+    def _all(self) -> list[Gradient]:
+        """The garbage collector may drop an optimizer at any time, so this is a snapshot."""
+        return [found for reference in self.gradients.keyrefs() if (found := reference())]
+
     def _take_stock(self, leaving_out: Gradient | None = None) -> Reading:
         with watching.no_torch_functions():
-            sizes = {g: g.nbytes for g in self.gradients}
+            sizes = {g: g.nbytes for g in self._all()}
             kept = [g for g in sizes if g is not leaving_out and g.is_on_its_device()]
         self._kept, self._kept_bytes = set(map(id, kept)), sum(map(sizes.__getitem__, kept))
         self._largest = max(sizes.values(), default=0)
@@ -94,14 +107,14 @@ class Keeper:
         self._now = now
         return now
 
-    def _measure(self, call: Hashable, size: Size, now: Reading) -> None:
+    def _measure(self, call: Call, size: Size, now: Reading) -> None:
         """Memory that is about to be freed, or that an earlier peak has left, would mislead."""
         _core.await_everything()
         if now.reserved - now.allocated - now.fragments > MARGIN * self._capacity:
             torch.cuda.empty_cache()
         self._measuring[call] = Measurement(size, self._take_stock(), self._kept_bytes)
 
-    def _finish(self, calls: list[Hashable]) -> None:
+    def _finish(self, calls: list[Call]) -> None:
         for call in calls:
             self._demand.record(call, measured := self._measuring.pop(call))
             room = self._free + self._now.allocated - measured.base
@@ -116,7 +129,7 @@ class Keeper:
 
     def bytes_without_room(self) -> int:
         self._take_stock()
-        nbytes = sum(gradient.nbytes for gradient in self.gradients)
+        nbytes = sum(gradient.nbytes for gradient in self._all())
         return int(min(max(nbytes - self._kept_bytes - self._free, 0), nbytes))
 
     @stalls.timed(stalls.GRADIENTS)
@@ -127,7 +140,7 @@ class Keeper:
         # An update that is still running holds the gradients of the last step.
         _core.await_everything()
         self._take_stock()
-        candidates = [g for g in self.gradients if id(g) in self._kept]
+        candidates = [g for g in self._all() if id(g) in self._kept]
         while self._free < nbytes and candidates:
             self._has_overflowed, missing = True, nbytes - self._free
             while missing > 0 and candidates:
@@ -141,14 +154,14 @@ class Keeper:
             self.end_the_micro_batch()
         self._take_stock()
         # A call without gradients has ended by the time of the next one.
-        self._finish([call for call in self._measuring if call == (call[0], None)])  # type: ignore[index]
+        self._finish([call for call in self._measuring if call.turn is None])
         turn = None
         if torch.is_grad_enabled():
             self._measuring.pop(_WHOLE_STEP, None)
             turn = min(self._calls[module], _MOST_CALLS_TOLD_APART)
             self._calls[module] += 1
-        need = self._demand.estimate(call := (module, turn), size)
-        guess = need or self._demand.estimate((module, 0), size)
+        need = self._demand.estimate(call := Call(module, turn), size)
+        guess = need or self._demand.estimate(Call(module, 0), size)
         total = _FOR_THE_UNKNOWN * self._capacity if guess is None else guess.total
         if self._free < total:
             self.make_room(total)
@@ -177,13 +190,17 @@ class Keeper:
             if self._free < needed and self._kept:
                 self.make_room(needed)
 
-    def keeps(self, gradient: Gradient, is_new: bool) -> bool:
-        """Decides about a gradient that backward has just made or added to."""
-        if (backward := watching.backward_id()) != self._backward:
+    def note_arrival(self, gradient: Gradient, is_new: bool) -> None:
+        """Without calls to go by, each backward may follow a clearing of the gradients."""
+        backward, last = watching.backward_id(), self._backward
+        if last is None or (backward != last and not self._calls):
             self._backward = backward
             self._take_stock(leaving_out=gradient if is_new else None)
         elif self._measuring or self._unread > _BETWEEN_READINGS * self._capacity:
             self._sample(gpu_memory.read(self._gpu))
+
+    def keeps(self, gradient: Gradient) -> bool:
+        """Decides about a gradient that has just arrived, and is on the GPU."""
         if id(gradient) in self._kept:
             return True
         self._unread += (nbytes := gradient.nbytes)
@@ -238,8 +255,8 @@ def is_watching() -> bool:
     return bool(_keepers)
 
 
-def bytes_without_room() -> int:
-    """Counts the gradients that have to leave their GPUs even if a job needs nothing else."""
+def gradients_without_room() -> int:
+    """Counts the bytes of gradients that have to leave their GPUs even if a job needs nothing else."""
     return sum(keeper.bytes_without_room() for keeper in _that_may_act())
 
 

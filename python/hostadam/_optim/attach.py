@@ -16,6 +16,7 @@ from hostadam._gradients import keeper, replicas
 from hostadam._gradients.arrivals import Arrivals as Arrivals
 from hostadam._gradients.cuda_graphs import note_cuda_graph_capture as note_cuda_graph_capture
 from hostadam._gradients.hooks import offload_again as offload_again
+from hostadam._gradients.keeper import gradients_without_room as gradients_without_room
 from hostadam._gradients.offloaded_gradient import OffloadedGradient as OffloadedGradient
 from hostadam._host import memory
 from hostadam._optim import registry
@@ -158,7 +159,7 @@ def check_host_memory(optimizer: Adam) -> None:
     size = expected_size(optimizer)
     gradients = size.nbytes - size.state_bytes
     if residence.config.offload_gradients == _options.AUTO:
-        gradients = max(gradients, keeper.bytes_without_room())
+        gradients = max(gradients, gradients_without_room())
     others = store.in_other_formats(params, residence.profile, lambda _: True)
     kept = residence.config.gpu_state_bytes
     needs = [(options, nbytes + gradients - kept) for options, nbytes in others]

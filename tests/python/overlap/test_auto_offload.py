@@ -4,6 +4,8 @@ import gc
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -178,3 +180,36 @@ def test_the_state_may_have_what_is_left(leave_free, free, least, most):
     shares = train(model, optimizer, [[4, 4]] * 3)
     assert least <= optimizer.stats()["gpu_state_bytes"] / WEIGHT_BYTES <= most
     assert (shares[-1] == 1) == (free > 1)
+
+
+@settings(max_examples=4)
+@given(
+    st.lists(st.lists(st.sampled_from([1, 7, 40, 160]), min_size=1, max_size=2), max_size=3),
+    st.booleans(),
+)
+def test_no_order_of_lengths_runs_out_of_memory(leave_free, steps, overlap):
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    optimizer = hostadam.AdamW((model := stack()).parameters(), overlap=overlap)
+    leave_free(1.0)
+    train(model, optimizer, [*steps, [160]])
+    assert optimizer.updated_elements == (len(steps) + 1) * WEIGHT_BYTES // 2
+
+
+def test_compiled_blocks_are_compiled_once_and_their_gradients_leave(leave_free):
+    class Block(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    graphs, model = [], stack()
+    for layer in model.layers:
+        layer.__class__ = Block
+        layer.compile(backend=backend, fullgraph=True)
+    optimizer = hostadam.AdamW(model.parameters())
+    leave_free(0.8)
+    assert 0.3 < train(model, optimizer, [[2, 2]] * 2)[-1] < 0.8
+    # The first block's input alone needs no gradient.
+    assert len(graphs) == 2
