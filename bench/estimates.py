@@ -46,7 +46,7 @@ def estimate(name: str, job: Job) -> float | None:
         return None
     if (flags := CONTENDERS[name].flags) is not None:
         run.add_arguments(parser := argparse.ArgumentParser())
-        given = vars(parser.parse_args(run.with_every_value(flags.split())))
+        given = vars(parser.parse_args(run.with_every_value([*flags.split(), "--", "job"])))
         config = Config().with_options({key: given[key] for key in given.keys() & OPTIONS})
         return cost.with_hostadam(job, config).step_seconds
     if name == CEILING:

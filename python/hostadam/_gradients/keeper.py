@@ -256,7 +256,7 @@ def is_watching() -> bool:
 
 
 def gradients_without_room() -> int:
-    """Counts the bytes of gradients that have to leave their GPUs even if a job needs nothing else."""
+    """Counts the bytes that have to leave their GPUs even if a job needs nothing else."""
     return sum(keeper.bytes_without_room() for keeper in _that_may_act())
 
 
