@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from hostadam import _core
-from hostadam._torch import stalls
 
 _has_captured = False
 
@@ -27,6 +26,5 @@ def is_capturing() -> bool:
 def note_cuda_graph_capture() -> None:
     global _has_captured
     _has_captured = True
-    stalls.stop_for_good()
     # By default, a wait for an event on any other thread invalidates a capture.
     _core.await_everything()

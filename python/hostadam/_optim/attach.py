@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hostadam import _options
 from hostadam._config import Config
 from hostadam._gradients import keeper, replicas
 from hostadam._gradients.arrivals import Arrivals as Arrivals
@@ -18,7 +17,6 @@ from hostadam._gradients.cuda_graphs import note_cuda_graph_capture as note_cuda
 from hostadam._gradients.hooks import offload_again as offload_again
 from hostadam._gradients.keeper import gradients_without_room as gradients_without_room
 from hostadam._gradients.offloaded_gradient import OffloadedGradient as OffloadedGradient
-from hostadam._host import memory
 from hostadam._optim import registry
 from hostadam._optim.adam import Adam
 from hostadam._optim.inner import Dialect as Dialect
@@ -30,15 +28,15 @@ from hostadam._optim.pickles import of_a_combined_class as of_a_combined_class
 from hostadam._optim.registry import after_building as after_building
 from hostadam._optim.registry import after_each_step as after_each_step
 from hostadam._optim.registry import on_each_change as on_each_change
-from hostadam._placement import cost
-from hostadam._state import schema, store
+from hostadam._state import schema
 from hostadam._state.loading import private_dicts as private_dicts
 from hostadam._state.profile import Profile as Profile
+from hostadam._step import footprint
 from hostadam._step.request import Segment as Segment
 from hostadam._step.request import Segments as Segments
 from hostadam._step.request import StepRequest as StepRequest
 from hostadam._step.runner import Runner
-from hostadam._torch import layouts, shards
+from hostadam._torch import shards
 from hostadam._weights.guard import GUARD as GUARD
 from hostadam._weights.pending import settle as settle
 
@@ -152,23 +150,8 @@ def create_state(optimizer: Adam) -> None:
 def check_host_memory(optimizer: Adam) -> None:
     """Raises MemoryError if the RAM has no room for a new optimizer's first step."""
     residence = optimizer._runner.residence
-    if optimizer.state or is_driven(optimizer) or residence.awaits_a_budget:
-        return
-    groups = optimizer.param_groups
-    params = [p for g in groups for p in g["params"] if p.requires_grad and _is_for_the_kernel(p)]
-    size = expected_size(optimizer)
-    gradients = size.nbytes - size.state_bytes
-    if residence.config.offload_gradients == _options.AUTO:
-        gradients = max(gradients, gradients_without_room())
-    others = store.in_other_formats(params, residence.profile, lambda _: True)
-    kept = residence.config.gpu_state_bytes
-    needs = [(options, nbytes + gradients - kept) for options, nbytes in others]
-    memory.check(size.state_bytes + gradients - kept, needs)
-
-
-def _is_for_the_kernel(param: Tensor) -> bool:
-    is_lazy = torch.nn.parameter.is_lazy(param)
-    return not is_lazy and param.dtype in layouts.KERNEL_DTYPES and not shards.is_delegated(param)
+    if not (optimizer.state or is_driven(optimizer) or residence.awaits_a_budget):
+        footprint.check(optimizer.param_groups, residence)
 
 
 class Habits(NamedTuple):
@@ -193,35 +176,5 @@ def habits_of(optimizer: Adam) -> Habits:
     )
 
 
-class Size(NamedTuple):
-    """The elements that a rank trains, and the host bytes that they will take."""
-
-    elements: int
-    nbytes: int
-    # The sum of several micro-batches may be wider than one gradient.
-    nbytes_with_accumulation: int
-    state_bytes: int
-
-
-def expected_size(optimizer: Adam) -> Size:
-    """It leaves aside what the first step will choose to keep on the GPUs."""
-    elements, sizes, residence = 0, [0.0, 0.0, 0.0], optimizer._runner.residence
-    for group in optimizer.param_groups:
-        for param in (p for p in group["params"] if p.requires_grad):
-            if torch.nn.parameter.is_lazy(param):
-                continue
-            # ZeRO-3 empties each parameter, and notes its size.
-            count = getattr(param, "ds_numel", None) or shards.local(param).numel()
-            elements += count
-            if not _is_for_the_kernel(param):
-                continue
-            precision = schema.precision_for(param, _options.Precision.of(group))
-            sizes[-1] += count * (
-                state := cost.state_bytes(param.dtype, precision, group["amsgrad"])
-            )
-            for accumulates in (False, True):
-                each = state
-                if residence.placer.offloads_the_gradient(param):
-                    each += cost.sum_bytes(param.dtype, residence.config, accumulates)
-                sizes[accumulates] += count * each
-    return Size(elements, *map(round, sizes))
+def expected_size(optimizer: Adam) -> footprint.Size:
+    return footprint.expected(optimizer.param_groups, optimizer._runner.residence)

@@ -18,7 +18,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # It is None while nothing is measured.
 _spans: list[tuple[str, Any, Any]] | None = None
-_is_allowed = True
 _timing_threads: set[int] = set()
 
 
@@ -27,6 +26,9 @@ def timed(cause: str) -> Callable[[_Function], _Function]:
         @functools.wraps(function)
         def measure(*args: Any, **kwargs: Any) -> Any:
             if (spans := _spans) is None or (thread := threading.get_ident()) in _timing_threads:
+                return function(*args, **kwargs)
+            # An event would become a part of a CUDA graph that is being captured.
+            if torch.cuda.is_current_stream_capturing():
                 return function(*args, **kwargs)
             stream = torch.cuda.current_stream()
             before = stream.record_event(torch.cuda.Event(enable_timing=True))
@@ -45,7 +47,7 @@ def timed(cause: str) -> Callable[[_Function], _Function]:
 
 def start() -> None:
     global _spans
-    _spans = [] if _is_allowed else None
+    _spans = []
 
 
 def stop() -> dict[str, float] | None:
@@ -62,10 +64,3 @@ def stop() -> dict[str, float] | None:
 def discard() -> None:
     global _spans
     _spans = None
-
-
-def stop_for_good() -> None:
-    """An event would become a part of a CUDA graph that is being captured."""
-    global _is_allowed
-    _is_allowed = False
-    discard()

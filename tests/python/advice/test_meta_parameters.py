@@ -24,7 +24,7 @@ def test_each_optimizer_with_such_parameters_warns_once(caplog, kind):
         hostadam.disable()
     (warning,) = (line for line in caplog.messages if "never train" in line)
     assert "300 of the optimizer's 400 parameters" in warning
-    assert "model.to(torch.bfloat16)" in warning
+    assert "take half as much in bf16" in warning
     del optimizers
 
 
