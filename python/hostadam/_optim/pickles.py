@@ -43,9 +43,9 @@ def settings_of(runner: Runner, gpu_state: list[int] | None) -> dict[str, Any]:
 def runner_for(settings: dict[str, Any], groups: list[Group], state: States) -> Runner:
     """Also moves the unpickled state into the store. An option that is newer has its default."""
     options = {name: value for name, value in settings.items() if name in OPTIONS}
-    # Until the default became "auto", None meant that the gradients follow overlap.
-    if options.get("offload_gradients", False) is None:
-        options["offload_gradients"] = options["overlap"]
+    # Before release 0.3, the gradients followed overlap unless they had a setting of their own.
+    if options.get("offload_gradients") is None:
+        options["offload_gradients"] = options.get("overlap", False)
     runner = Runner(dataclasses.replace(Config(), **options))
     runner.restore_counters(settings)
     runner.residence.set_profile(Profile(**settings["profile"]), [])

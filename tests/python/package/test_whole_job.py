@@ -86,10 +86,10 @@ def test_the_readmes_job_and_a_case_that_runs_out_of_memory(tmp_path, pytestconf
     found = {(m["contender"], m["case"]): m for m in json.loads(file.read_text())["measurements"]}
     assert (result.returncode, found["readme", "8192x1"]["failure"]) == (1, "out of memory")
     assert found["gpu", "8192x1"]["downloaded_bytes"] < 1000
-    # Each gradient goes down, and each weight down and up. The window's edges may cut an update.
+    # The gradients fit, so each goes down only once, and each weight down and up.
     ours = found["readme", "64x4"]
     crossed = (ours["downloaded_bytes"] + ours["uploaded_bytes"]) / ours["parameters"]
-    assert 4 * 2 <= crossed <= 4 * 2 + 2 * 4 + 1
+    assert crossed == pytest.approx(3 * 2, abs=0.1)
 
 
 def test_the_readmes_flags_are_those_of_the_manual(whole_job, pytestconfig):
