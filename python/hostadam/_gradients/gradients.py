@@ -32,7 +32,9 @@ _STEPS_TO_KEEP_UNUSED_MEMORY = 8
 
 
 def bring_back(param: Tensor) -> None:
-    if type(part := shards.local(param.grad)) is OffloadedGradient:
+    """torch would refuse the gradient of a weight that has been swapped to another device."""
+    part = shards.local(param.grad)
+    if type(part) is OffloadedGradient and part.device == shards.local(param).device:
         param.grad = shards.sharded_like(param, part.as_ordinary())
 
 
@@ -92,9 +94,8 @@ class Gradients:
                 self._params[key] = Parameter(param)
                 self._hooks[key] = ParameterHooks(self._params[key], self._offloader, self.arrivals)
             if (hooks := self._hooks.get(key)) is not None:
-                had_left = hooks.leaves
                 hooks.set_rule(rule(param))
-                if not hooks.leaves and (had_left or replicas.is_replicated(param)):
+                if replicas.is_replicated(param):
                     bring_back(param)
                 elif may_reorder:
                     hooks.surround_other_hooks(param)

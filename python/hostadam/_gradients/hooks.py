@@ -13,7 +13,7 @@ from hostadam._gradients.arrivals import Arrivals
 from hostadam._gradients.host_gradient import HostGradient
 from hostadam._gradients.offloaded_gradient import OffloadedGradient
 from hostadam._gradients.offloader import Offloader, Parameter
-from hostadam._torch import holders, layouts, private, shards, watching
+from hostadam._torch import dispatch, holders, layouts, private, shards, watching
 from hostadam._torch.dispatch import Geometry
 
 
@@ -50,7 +50,7 @@ class ParameterHooks:
         again = weakref.WeakMethod(self.offload_again)
         self.slot = None if offloader is None else offloader.slot_for(self._param, again)
         self._offloader, self._arrivals = offloader, arrivals
-        self._had_a_gradient = self.leaves = self._belongs_to_a_graph = False
+        self._had_a_gradient = self.leaves = self._belongs_to_a_graph = self._was_on_a_gpu = False
         self.rule = Rule()
         self.keeper: keeper.Keeper | None = None
         self._census: _Census | None = None
@@ -79,10 +79,14 @@ class ParameterHooks:
     @property
     def nbytes(self) -> int:
         param = self._param()
-        return int(shards.local(param).nbytes) if param is not None and param.requires_grad else 0
+        is_made = (
+            param is not None and param.requires_grad and (param.is_cuda or self._was_on_a_gpu)
+        )
+        return int(shards.local(param).nbytes) if is_made else 0
 
-    def is_on_its_device(self) -> bool:
-        return (param := self._param()) is not None and _has_an_ordinary_gradient(param)
+    def is_on_the_gpu(self) -> bool:
+        param: Any = self._param()
+        return param is not None and _has_an_ordinary_gradient(param) and param.grad.is_cuda
 
     def surround_other_hooks(self, param: Tensor) -> None:
         hooks = watching.post_accumulate_hooks(param)
@@ -107,9 +111,10 @@ class ParameterHooks:
         self._arrivals.note(id(param))
         # A replay writes to the very memory that `.grad` had during the capture.
         self._belongs_to_a_graph |= cuda_graphs.is_capturing()
-        if self.keeper is not None and not self._belongs_to_a_graph:
+        self._was_on_a_gpu = param.is_cuda
+        if self.keeper is not None and self._was_on_a_gpu and not self._belongs_to_a_graph:
             self.keeper.note_arrival(self, is_new=not self._had_a_gradient)
-            if self.is_on_its_device() and self.keeper.keeps(self) and self.rule.only_if_short:
+            if self.is_on_the_gpu() and self.keeper.keeps(self) and self.rule.only_if_short:
                 return
         if not self._is_to_take(param):
             return
@@ -140,6 +145,8 @@ class ParameterHooks:
         if len(watching.post_accumulate_hooks(param)) > 1 and _offloading(param) is not self:
             self.slot.release()
             return False
+        if self.rule.only_if_short:
+            return self.is_on_the_gpu()
         return _has_an_ordinary_gradient(param)
 
     def _offload(self, param: Tensor) -> None:
@@ -165,7 +172,13 @@ class ParameterHooks:
             # The margin on the GPU is generous, so the job may yet fit there.
             return
         gradient.add(grad)
-        param.grad = shards.sharded_like(param, OffloadedGradient(gradient, geometry))
+        stand_in, weight = OffloadedGradient(gradient, geometry), shards.local(param)
+        # torch assigns only a gradient on the weight's device, which block swapping may have left.
+        if is_swapped := weight.device != grad.device:
+            dispatch.describe_as(stand_in, weight)
+        param.grad = shards.sharded_like(param, stand_in)
+        if is_swapped:
+            dispatch.describe_as(stand_in, grad)
 
     def _geometry_for(self, param: Tensor, grad: Tensor) -> Geometry | None:
         """Returns None for a gradient that the kernel will not take, which then stays in place."""
@@ -176,7 +189,7 @@ class ParameterHooks:
         if kind != self._checked:
             self._checked, self._geometry = kind, None
             try:
-                layouts.check_pair(weight, grad)
+                layouts.check_pair(weight, grad, is_offloaded=grad.is_cuda)
             except ValueError:
                 return None
             self._geometry = Geometry(weight.shape, layouts.dense_strides(weight), 0)

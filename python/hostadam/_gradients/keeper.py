@@ -52,7 +52,7 @@ class Gradient(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def is_on_its_device(self) -> bool: ...
+    def is_on_the_gpu(self) -> bool: ...
 
     def offload_again(self) -> bool: ...
 
@@ -90,7 +90,7 @@ class Keeper:
     def _take_stock(self, leaving_out: Gradient | None = None) -> Reading:
         with watching.no_torch_functions():
             sizes = {g: g.nbytes for g in self._all()}
-            kept = [g for g in sizes if g is not leaving_out and g.is_on_its_device()]
+            kept = [g for g in sizes if g is not leaving_out and g.is_on_the_gpu()]
         self._kept, self._kept_bytes = set(map(id, kept)), sum(map(sizes.__getitem__, kept))
         self._largest = max(sizes.values(), default=0)
         self._capacity = gpu_memory.capacity(self._gpu, now := gpu_memory.read(self._gpu))

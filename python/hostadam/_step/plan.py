@@ -98,7 +98,11 @@ class _GroupPlan:
             if shards.is_delegated(param):
                 PlainLane.check(param)
             elif not isinstance(grad, _core.GradientBuffer):
-                layouts.check_pair(self.weights[i], grad)
+                # Block swapping moves a weight to the CPU, and leaves its gradient behind.
+                is_left_behind = self.weights[i].is_cpu and grad.is_cuda
+                layouts.check_pair(self.weights[i], grad, is_offloaded=is_left_behind)
+                if is_left_behind:
+                    self.grads[i] = grad.cpu()
             else:
                 layouts.check_pair(self.weights[i], grad.tensor, is_offloaded=True)
             schema.check_suits(param, self.settings.precision)

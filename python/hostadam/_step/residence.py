@@ -128,7 +128,8 @@ class Residence:
 
     def _rule(self, param: Tensor) -> Rule:
         """A sum on the GPU is torch's, so one that is to be wider has to be made on the host."""
-        gpu = param.device.index if param.is_cuda else -1
+        # A weight on the CPU may be swapped in for its turn.
+        gpu = param.device.index if param.is_cuda else min(self._watched_gpus, default=-1)
         account = keeper.Account(gpu, self._thread) if gpu in self._watched_gpus else None
         if self.config.offload_gradients != AUTO:
             return Rule(self.placer.offloads_the_gradient(param), account=account)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hostadam
+from hostadam._gradients import keeper
 from twins import assert_same_bits, snapshot
 
 pytestmark = pytest.mark.gpu
@@ -213,3 +214,28 @@ def test_compiled_blocks_are_compiled_once_and_their_gradients_leave(leave_free)
     assert 0.3 < train(model, optimizer, [[2, 2]] * 2)[-1] < 0.8
     # The first block's input alone needs no gradient.
     assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("free", [0.8, 4])
+def test_weights_that_are_swapped_to_the_cpu_after_their_turn(leave_free, free):
+    def move(layers, device):
+        for layer in layers:
+            layer.weight.data = layer.weight.data.to(device)
+
+    def run(swapped):
+        optimizer = hostadam.AdamW((model := stack()).parameters(), overlap=bool(swapped))
+        if swapped:
+            leave_free(free)
+        for step in range(3):
+            optimizer.zero_grad()
+            for _ in range(2):
+                move(model.layers[:swapped], "cuda")
+                model(x=rows(2)).backward()
+                move(model.layers[:swapped], "cpu")
+                if step == 1 and swapped:
+                    keeper.make_room_everywhere(1 << 40)
+            optimizer.step()
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        return result(model, optimizer)
+
+    assert_same_bits(run(LAYERS // 2), run(0))
