@@ -52,3 +52,18 @@ def late_copies():
             SIMULATOR.configure(download_jitter_us=download_us, upload_jitter_us=upload_us)
 
     return delay
+
+
+@pytest.fixture
+def leave_bytes_free():
+    """Returns a function that caps the card at so much more than is in use, for one test."""
+
+    def cap(nbytes):
+        gc.collect()
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        room = torch.cuda.memory_reserved() + nbytes
+        torch.cuda.set_per_process_memory_fraction(min(room / total, 1.0))
+
+    yield cap
+    torch.cuda.set_per_process_memory_fraction(1.0)

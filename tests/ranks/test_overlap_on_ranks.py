@@ -211,7 +211,7 @@ def test_ranks_that_send_each_other_a_gradient_do_not_wait_for_each_other():
     assert received.tolist() == [other] * 8
 
 
-def test_replicas_agree_if_only_one_rank_is_short_of_memory():
+def test_replicas_agree_if_only_one_rank_is_short_of_memory(leave_bytes_free):
     def run(offloads):
         gc.collect()
         torch.manual_seed(0)
@@ -220,11 +220,8 @@ def test_replicas_agree_if_only_one_rank_is_short_of_memory():
         rows = torch.randn(2, 2, 2, 512).to(toys.DEVICE, torch.bfloat16) * (dist.get_rank() + 1e6)
         module(rows[0, 0]).sum().backward()
         module.zero_grad()
-        torch.cuda.empty_cache()
         if offloads and dist.get_rank() == 0:
-            total = torch.cuda.get_device_properties(0).total_memory
-            room = torch.cuda.memory_reserved() + (12 << 20)
-            torch.cuda.set_per_process_memory_fraction(room / total)
+            leave_bytes_free(12 << 20)
         optimizer = hostadam.AdamW(module.parameters(), offload_gradients=offloads)
         for micro_batches in rows:
             optimizer.zero_grad()
@@ -238,11 +235,8 @@ def test_replicas_agree_if_only_one_rank_is_short_of_memory():
         assert (optimizer.stats()["host_bytes"]["gradients"] > 0) == is_short
         return toys.moments(optimizer)
 
-    try:
-        found = run("auto")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert_same(found, run(False))
+    expected = run(False)
+    assert_same(run("auto"), expected)
 
 
 def test_an_fsdp2_model_can_move_between_steps():
@@ -258,7 +252,7 @@ def test_an_fsdp2_model_can_move_between_steps():
     assert_same(run(True), run(False))
 
 
-def test_fsdp2_keeps_the_shards_of_gradients_that_fit():
+def test_fsdp2_keeps_the_shards_of_gradients_that_fit(leave_bytes_free):
     def run(offloads):
         gc.collect()
         torch.manual_seed(0)
@@ -268,12 +262,9 @@ def test_fsdp2_keeps_the_shards_of_gradients_that_fit():
             fully_shard(module)
         model(rows := torch.full((2, 512), 1e9, device=toys.DEVICE)).sum().backward()
         model.zero_grad()
-        torch.cuda.empty_cache()
         shard_bytes = (48 << 20) // dist.get_world_size()
         if offloads:
-            total = torch.cuda.get_device_properties(0).total_memory
-            room = torch.cuda.memory_reserved() + 0.8 * shard_bytes
-            torch.cuda.set_per_process_memory_fraction(room / total)
+            leave_bytes_free(0.8 * shard_bytes)
         optimizer = hostadam.AdamW(model.parameters(), offload_gradients=offloads)
         for _ in range(2):
             optimizer.zero_grad()
@@ -284,8 +275,5 @@ def test_fsdp2_keeps_the_shards_of_gradients_that_fit():
         assert (0 < left < shard_bytes) == bool(offloads)
         return toys.moments(optimizer)
 
-    try:
-        found = run("auto")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert_same(found, run(False))
+    expected = run(False)
+    assert_same(run("auto"), expected)

@@ -11,6 +11,7 @@ from torch import Tensor
 from hostadam import _core
 from hostadam._features import Feature
 from hostadam._frameworks import switch, taken_over
+from hostadam._frameworks.taken_over import class_name as class_name
 from hostadam._frameworks.taken_over import layers_of, package_of
 from hostadam._optim import attach
 from hostadam._options import Group
@@ -167,10 +168,6 @@ _DEEPSPEED_FAMILIES = (
     Family("deepspeed.ops.adam.cpu_adam", "DeepSpeedCPUAdam", _apexs_flags, _apexs_state),
     Family("deepspeed.ops.adam.fused_adam", "FusedAdam", _apexs_flags, _apexs_state),
 )
-
-
-def class_name(optimizer: Any) -> str:
-    return f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
 
 
 def family_of(kind: type) -> Family | None:

@@ -52,12 +52,15 @@ def _leads_to_us(step: Any) -> bool:
     return False
 
 
+def class_name(optimizer: Any) -> str:
+    return f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
+
+
 def give_back(inner: Inner, reason: str) -> None:
     owner, clips = inner.owner, inner.max_grad_norm is not None
     inner.move_out()
-    name = f"{type(owner).__module__}.{type(owner).__qualname__}"
     loss = ", and max_grad_norm no longer applies" if clips else ""
-    _log.warning("hostadam: gave %s back, because %s%s", name, reason, loss)
+    _log.warning("hostadam: gave %s back, because %s%s", class_name(owner), reason, loss)
 
 
 def give_back_if_replaced(inner: Inner) -> None:

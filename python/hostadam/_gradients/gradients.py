@@ -76,13 +76,12 @@ class Gradients:
         staying = Counter[Any]()
         for hooks in self._hooks.values():
             if hooks.keeper is not None:
-                staying[hooks.keeper] += hooks.nbytes * (
-                    hooks.rule.only_if_short or not hooks.leaves
-                )
+                may_stay = hooks.rule.only_if_short or not hooks.rule.leaves
+                staying[hooks.keeper] += hooks.nbytes if may_stay else 0
         return min((one.spare_bytes - nbytes for one, nbytes in staying.items()), default=0)
 
     def follow(self, params: Mapping[int, Tensor], rule: Callable[[Tensor], Rule]) -> None:
-        """Hooks these parameters, by their ids, and brings back the gradients that are to stay."""
+        """Hooks these parameters, by their ids, and brings back the gradients that DDP reduces."""
         for key in self._hooks.keys() - params.keys():
             self._hooks.pop(key).remove()
             del self._params[key]

@@ -50,7 +50,7 @@ class ParameterHooks:
         again = weakref.WeakMethod(self.offload_again)
         self.slot = None if offloader is None else offloader.slot_for(self._param, again)
         self._offloader, self._arrivals = offloader, arrivals
-        self._had_a_gradient = self.leaves = self._belongs_to_a_graph = self._was_on_a_gpu = False
+        self._had_a_gradient = self._belongs_to_a_graph = self._was_on_a_gpu = False
         self.rule = Rule()
         self.keeper: keeper.Keeper | None = None
         self._census: _Census | None = None
@@ -64,12 +64,12 @@ class ParameterHooks:
         param.requires_grad_(was_trained)
 
     def set_rule(self, rule: Rule) -> None:
-        if self.leaves and not rule.leaves and self.slot is not None:
+        if self.rule.leaves and not rule.leaves and self.slot is not None:
             self.slot.release()
         if rule.account != self.rule.account:
             keeper.leave(self)
             self.keeper = rule.account and keeper.join(rule.account, self)
-        self.rule, self.leaves = rule, rule.leaves
+        self.rule = rule
 
     def remove(self) -> None:
         keeper.leave(self)
@@ -90,7 +90,7 @@ class ParameterHooks:
 
     def surround_other_hooks(self, param: Tensor) -> None:
         hooks = watching.post_accumulate_hooks(param)
-        if len(hooks) == 1 or not (self.leaves and param.requires_grad):
+        if len(hooks) == 1 or not (self.rule.leaves and param.requires_grad):
             return
         if self._census is None and not all(map(_turn, hooks.values())):
             self._census = _Census()
@@ -138,7 +138,7 @@ class ParameterHooks:
         return True
 
     def _is_to_take(self, param: Tensor) -> bool:
-        if not self.leaves or self.slot is None or self._belongs_to_a_graph:
+        if not self.rule.leaves or self.slot is None or self._belongs_to_a_graph:
             return False
         if Feature.OFFLOAD in _features.unavailable:
             return False
@@ -204,7 +204,7 @@ def _turn(hook: Any) -> int:
 def _offloading(param: Tensor) -> ParameterHooks | None:
     """Of the optimizers that offload a parameter's gradient, the newest is likeliest to use it."""
     hooks = reversed(watching.post_accumulate_hooks(param).values())
-    return next((hook for hook in hooks if type(hook) is ParameterHooks and hook.leaves), None)
+    return next((hook for hook in hooks if type(hook) is ParameterHooks and hook.rule.leaves), None)
 
 
 def offload_again(param: Tensor) -> None:

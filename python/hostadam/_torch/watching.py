@@ -1,6 +1,5 @@
 """The private names of torch with which overlap watches a model and its backward."""
 
-import gc
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hostadam._torch import holders, layouts
+from hostadam._torch import holders, layouts, traces
 
 _PROPERTIES = (
     "shape dtype device ndim layout grad grad_fn requires_grad is_leaf is_cuda is_cpu nbytes"
@@ -91,7 +90,7 @@ def fsdp2_records() -> dict[int, Any]:
     """Returns what FSDP2 keeps about each sharded parameter, by the id of that parameter."""
     module = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
     kind = getattr(module, "FSDPParam", None)
-    records = [found for found in gc.get_objects() if type(found) is kind] if kind else []
+    records = traces.instances(kind) if kind else []
     return {id(getattr(record, "sharded_param", None)): record for record in records}
 
 

@@ -30,18 +30,23 @@ class Aliases:
 
     def __init__(self) -> None:
         self._addresses: dict[int, int | None] = {}
-        self.unwatched = 0
+        self.unwatched, self._has_new_shards = 0, False
         self._fsdp2: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def follow(self, params: Iterable[Tensor]) -> None:
         """Takes notice of the optimizer's parameters, after they have changed."""
         params, known = [p for p in params if not nn.parameter.is_lazy(p)], self._addresses
         self._addresses = {id(p): known.get(id(p)) or _address(shards.local(p)) for p in params}
-        if any(shards.is_dtensor(p) and id(p) not in self._fsdp2 for p in params):
-            self._fsdp2.update(watching.fsdp2_records())
+        self._has_new_shards = any(
+            shards.is_dtensor(p) and id(p) not in self._fsdp2 for p in params
+        )
 
     def find(self, params: list[Tensor]) -> Ways:
         """A program that has moved a weight since the last step may be about to do so again."""
+        # This walks the whole heap, which a job without overlap never needs.
+        if self._has_new_shards:
+            self._has_new_shards = False
+            self._fsdp2.update(watching.fsdp2_records())
         tensors, unwatched = list(params), []
         weights = list(map(shards.local, params))
         storages = list(map(holders.storage_id, weights))

@@ -48,20 +48,11 @@ def rows(count):
 
 
 @pytest.fixture
-def leave_free():
+def leave_free(leave_bytes_free):
     """Caps the card so that this multiple of the weights' bytes is free beside them."""
-
-    def cap(multiple):
-        gc.collect()
-        torch.cuda.empty_cache()
-        total = torch.cuda.get_device_properties(0).total_memory
-        room = torch.cuda.memory_reserved() + multiple * WEIGHT_BYTES
-        torch.cuda.set_per_process_memory_fraction(min(room / total, 1.0))
-
     # cuBLAS takes a workspace for each thread at its first product.
     stack()(x=rows(1)).backward()
-    yield cap
-    torch.cuda.set_per_process_memory_fraction(1.0)
+    return lambda multiple: leave_bytes_free(multiple * WEIGHT_BYTES)
 
 
 def on_the_gpu(model):
